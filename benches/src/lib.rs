@@ -1,0 +1,1 @@
+//! Benchmarks of pqwg beside its rivals.

@@ -1,0 +1,1 @@
+//! The WireGuard and post-quantum WireGuard protocols, without I/O.

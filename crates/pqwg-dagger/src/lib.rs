@@ -1,0 +1,1 @@
+//! Dagger, the ephemeral KEM of PQ-WireGuard.

@@ -1,0 +1,1 @@
+//! Classic McEliece 460896 with seeded keys and explicit coins.

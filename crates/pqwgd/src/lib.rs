@@ -1,0 +1,1 @@
+//! A post-quantum WireGuard daemon, and the library behind it.

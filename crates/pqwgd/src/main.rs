@@ -1,0 +1,3 @@
+//! The `pqwgd` command.
+
+fn main() {}
