@@ -1,0 +1,151 @@
+//! Encapsulation: sample an error vector e of weight t, and send its syndrome (I | T) e.
+
+use crate::keccak::Shake256;
+use crate::{CIPHERTEXT_LEN, N, PUBLIC_KEY_LEN, T};
+
+const ROW_WORDS: usize = (N / 8 - CIPHERTEXT_LEN) / 4;
+const TILE_ROWS: usize = 32;
+/// Words of the random stream in one attempt at sampling.
+const CANDIDATES: usize = 2 * T;
+
+/// The same 32 columns of 32 successive rows.
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct Tile([u32; TILE_ROWS]);
+
+/// The public matrix T, ordered so that a product reads it once from end to end, with each row's
+/// running sum in a vector lane of its own.
+pub(crate) struct Matrix(Box<[Tile]>);
+
+impl Matrix {
+    pub fn new(bytes: &[u8]) -> Option<Matrix> {
+        if bytes.len() != PUBLIC_KEY_LEN {
+            return None;
+        }
+        let bands = bytes.as_chunks().0.chunks_exact(TILE_ROWS * ROW_WORDS);
+        let mut tiles = Vec::with_capacity(bands.len() * ROW_WORDS);
+        for band in bands {
+            tiles.extend((0..ROW_WORDS).map(|column| {
+                Tile(std::array::from_fn(|row| {
+                    u32::from_le_bytes(band[row * ROW_WORDS + column])
+                }))
+            }));
+        }
+        Some(Matrix(tiles.into_boxed_slice()))
+    }
+
+    #[inline(always)]
+    pub fn syndrome(&self, error: &[u32; N / 32]) -> [u8; CIPHERTEXT_LEN] {
+        let (under_identity, under_matrix) = error.split_at(CIPHERTEXT_LEN / 4);
+        let mut syndrome = [0; CIPHERTEXT_LEN];
+        for (i, band) in self.0.as_chunks::<ROW_WORDS>().0.iter().enumerate() {
+            let mut sums = [0; TILE_ROWS];
+            for (tile, bits) in band.iter().zip(under_matrix) {
+                for (sum, word) in sums.iter_mut().zip(&tile.0) {
+                    *sum ^= word & bits;
+                }
+            }
+            let mut parities = under_identity[i];
+            for (row, sum) in sums.iter().enumerate() {
+                parities ^= (sum.count_ones() & 1) << row;
+            }
+            syndrome[4 * i..][..4].copy_from_slice(&parities.to_le_bytes());
+        }
+        syndrome
+    }
+}
+
+#[inline(always)]
+pub(crate) fn encapsulate(
+    matrix: &Matrix,
+    coins: &[u8; 32],
+    key: &mut [u8; 32],
+) -> [u8; CIPHERTEXT_LEN] {
+    let error = to_bits(&sample_positions(coins));
+    let ciphertext = matrix.syndrome(&error);
+    let mut preimage = [1; 1 + N / 8 + CIPHERTEXT_LEN];
+    for (bytes, word) in preimage[1..].as_chunks_mut().0.iter_mut().zip(&error) {
+        *bytes = word.to_le_bytes();
+    }
+    preimage[1 + N / 8..].copy_from_slice(&ciphertext);
+    Shake256::new(&preimage).read(key);
+    ciphertext
+}
+
+/// The standard's FixedWeight, on the stream SHAKE256(coins).
+#[inline(always)]
+fn sample_positions(coins: &[u8; 32]) -> [u16; T] {
+    let mut stream = Shake256::new(coins);
+    loop {
+        let mut bytes = [0; 2 * CANDIDATES];
+        stream.read(&mut bytes);
+        let (positions, enough) = first_in_range(&bytes);
+        // A rejected attempt is thrown away whole, so its fate says nothing about the one kept.
+        if declassify(enough & all_distinct(&positions)) {
+            return positions;
+        }
+    }
+}
+
+/// The first t candidates below n, and whether there were so many.
+///
+/// Each must move left by the number of rejects before it. Moving by that distance's bits, lowest
+/// first, never makes two collide, and needs no secret index.
+#[inline(always)]
+fn first_in_range(bytes: &[u8; 2 * CANDIDATES]) -> ([u16; T], bool) {
+    // A slot holds a position above its distance, or zero. The padding stays empty.
+    let mut slots = [0u32; CANDIDATES + 64];
+    let mut rejects = 0u32;
+    for (slot, word) in slots.iter_mut().zip(bytes.as_chunks().0) {
+        let position = u32::from(u16::from_le_bytes(*word) & 0x1fff);
+        let in_range = (position.wrapping_sub(N as u32) as i32 >> 31) as u32;
+        *slot = (position << 16 | rejects) & in_range;
+        rejects = rejects.wrapping_add(in_range.wrapping_add(1));
+    }
+    // Seven bits suffice, since an attempt with more than t rejects fails.
+    for bit in 0..7 {
+        let moving = |slot: u32| slot & ((slot << (31 - bit)) as i32 >> 31) as u32;
+        let before = slots;
+        for i in 0..CANDIDATES {
+            slots[i] = before[i] ^ moving(before[i]) | moving(before[i + (1 << bit)]);
+        }
+    }
+    let mut positions = [0; T];
+    for (position, slot) in positions.iter_mut().zip(slots) {
+        *position = (slot >> 16) as u16;
+    }
+    (positions, rejects <= (CANDIDATES - T) as u32)
+}
+
+/// Every pair is at most t/2 apart around a circle.
+#[inline(always)]
+fn all_distinct(positions: &[u16; T]) -> bool {
+    let twice = [*positions; 2];
+    let mut repeats = [0u16; T];
+    for distance in 1..=T / 2 {
+        let rotated = &twice.as_flattened()[distance..][..T];
+        for i in 0..T {
+            repeats[i] |= u16::from(positions[i] == rotated[i]).wrapping_neg();
+        }
+    }
+    repeats.iter().fold(0, |any, repeat| any | repeat) == 0
+}
+
+#[inline(always)]
+fn to_bits(positions: &[u16; T]) -> [u32; N / 32] {
+    let mut words = [0; N / 32];
+    for &position in positions {
+        let bit = 1u32 << (position % 32);
+        for (index, word) in (0u32..).zip(&mut words) {
+            *word |= bit & u32::from(index == u32::from(position / 32)).wrapping_neg();
+        }
+    }
+    words
+}
+
+/// Marks the one bit derived from a secret that may steer a branch. The constant-time check
+/// excuses this function by name, and sees what comes out of the table as public.
+#[inline(never)]
+fn declassify(bit: bool) -> bool {
+    std::hint::black_box(&[false, true])[usize::from(bit)]
+}
