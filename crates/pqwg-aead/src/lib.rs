@@ -1,10 +1,43 @@
-//! ChaCha20-Poly1305 over batches of WireGuard packets.
+//! ChaCha20-Poly1305 (RFC 8439) over batches of WireGuard packets.
+//!
+//! A packet is too short to keep a vector unit busy, so this crate works on many at once. It has
+//! kernels for AVX2 and for AVX-512 with IFMA, chosen at run time. Small batches, and other CPUs,
+//! go to aws-lc-rs. Every route gives the same bytes.
+//!
+//! As in WireGuard, the nonce is four zero bytes and the little-endian counter, and there is no
+//! associated data.
+//!
+//! ```
+//! use pqwg_aead::{Key, Packet, TAG_LEN};
+//!
+//! let key = Key::new(&[7; 32]);
+//! let mut data = [b"hello".as_slice(), &[0; TAG_LEN]].concat();
+//! let mut batch = [Packet { counter: 0, data: &mut data }];
+//! key.seal(&mut batch);
+//! assert_eq!(key.open(&mut batch), 0b1);
+//! assert_eq!(&data[..5], b"hello");
+//! ```
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(any(target_arch = "x86_64", test))]
+mod avx512;
+#[cfg(any(target_arch = "x86_64", test))]
+mod batch;
+mod dispatch;
 mod library;
+#[cfg(any(target_arch = "x86_64", test))]
+mod poly1305;
+#[cfg(test)]
+mod portable;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 
-use zeroize::Zeroize;
+use zeroize::Zeroizing;
+
+use crate::dispatch::Backend;
 
 /// Bytes of authentication tag at the end of each packet.
 pub const TAG_LEN: usize = 16;
@@ -21,35 +54,71 @@ pub struct Packet<'a> {
 }
 
 /// A transport key, wiped when dropped.
-pub struct Key([u8; 32]);
+///
+/// Making one allocates; sealing and opening don't.
+pub struct Key {
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+    bytes: Zeroizing<[u8; 32]>,
+    library: library::Key,
+    backend: Backend,
+}
 
 impl Key {
     /// Takes a copy of `bytes`.
     pub fn new(bytes: &[u8; 32]) -> Key {
-        Key(*bytes)
+        Key {
+            bytes: Zeroizing::new(*bytes),
+            library: library::Key::new(bytes),
+            backend: Backend::best(),
+        }
     }
 
-    /// Encrypts each packet in place and writes its tag.
+    /// Encrypts each packet in place and writes its tag. Lengths may differ.
+    ///
+    /// # Panics
+    ///
+    /// If there are more than [`MAX_BATCH`] packets, or one has no room for its tag.
     pub fn seal(&self, packets: &mut [Packet<'_>]) {
-        library::seal(&self.0, packets);
+        assert!(packets.len() <= MAX_BATCH, "the batch is too large");
+        assert!(
+            packets.iter().all(|packet| packet.data.len() >= TAG_LEN),
+            "a packet has no room for its tag"
+        );
+        self.backend.for_batch(packets).seal(self, packets);
     }
 
-    /// Decrypts in place. Bit `i` of the result is set if packet `i` is authentic.
-    #[must_use]
+    /// Decrypts the authentic packets in place, and returns a mask with bit `i` set if packet `i`
+    /// is one of them.
+    ///
+    /// The others, which include any shorter than a tag, hold ciphertext or zeros afterwards,
+    /// never plaintext.
+    ///
+    /// # Panics
+    ///
+    /// If there are more than [`MAX_BATCH`] packets.
+    #[must_use = "only the packets in the mask are authentic"]
     pub fn open(&self, packets: &mut [Packet<'_>]) -> u64 {
-        assert!(packets.len() <= MAX_BATCH);
-        library::open(&self.0, packets)
+        assert!(packets.len() <= MAX_BATCH, "the batch is too large");
+        self.backend.for_batch(packets).open(self, packets)
     }
 }
 
-impl Drop for Key {
-    fn drop(&mut self) {
-        self.0.zeroize();
-    }
+/// Names the code that large batches use on this CPU, for logs and benchmarks.
+pub fn backend_name() -> &'static str {
+    Backend::best().name()
 }
 
 impl fmt::Debug for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Key(..)")
+        f.debug_struct("Key").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Packet<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Packet")
+            .field("counter", &self.counter)
+            .field("len", &self.data.len())
+            .finish()
     }
 }

@@ -1,0 +1,210 @@
+//! ChaCha20's rounds with Poly1305 woven in.
+//!
+//! This is assembly because the order of instructions is the point: the CPU overlaps the two only
+//! if they alternate, and a compiler pulls them apart. The only branches are the two loops, whose
+//! counts follow from the text's length.
+
+use std::arch::asm;
+use std::arch::x86_64::__m256i;
+use std::mem::offset_of;
+
+use crate::batch::{DOUBLE_ROUNDS, wipe};
+use crate::poly1305::{self, Poly1305};
+
+/// Three blocks of Poly1305 take about as long as one double round.
+const ABSORBED_PER_DOUBLE_ROUND: usize = 3 * poly1305::BLOCK_LEN;
+
+/// What the assembly keeps in memory, for want of registers. Wiped when dropped.
+#[repr(C, align(32))]
+pub(super) struct Scratch {
+    /// Words 8 to 11 of the states. Two at a time are in registers.
+    parked: [[u32; 8]; 4],
+    /// Byte shuffles that rotate each word left by 16 and by 8 bits.
+    rotate: [[u8; 32]; 2],
+    /// Poly1305's `r[0]`, `r[1]` and folded `r[1]`.
+    r: [u64; 3],
+}
+
+impl Scratch {
+    #[inline]
+    pub(super) fn new() -> Scratch {
+        Scratch {
+            parked: [[0; 8]; 4],
+            rotate: const { [rotation(2), rotation(1)] },
+            r: [0; 3],
+        }
+    }
+}
+
+impl Drop for Scratch {
+    #[inline]
+    fn drop(&mut self) {
+        wipe(self.parked.as_flattened_mut());
+        wipe(&mut self.r);
+    }
+}
+
+const fn rotation(bytes: usize) -> [u8; 32] {
+    let mut shuffle = [0; 32];
+    let mut i = 0;
+    while i < 32 {
+        shuffle[i] = (i % 16 / 4 * 4 + (i + 4 - bytes) % 4) as u8;
+        i += 1;
+    }
+    shuffle
+}
+
+/// Half a quarter round, for each `[a b c d]` of register numbers:
+/// `a += b; d ^= a; d <<<= 16 or 8; c += d; b ^= c; b <<<= $bits`.
+#[rustfmt::skip]
+macro_rules! half_quarter_rounds {
+    ($shuffle:literal, $bits:literal, $([$a:literal $b:literal $c:literal $d:literal])+) => { concat!(
+        $("vpaddd  ymm", $a, ", ymm", $a, ", ymm", $b, "\n",)+
+        $("vpxor   ymm", $d, ", ymm", $d, ", ymm", $a, "\n",)+
+        $("vpshufb ymm", $d, ", ymm", $d, ", ", $shuffle, "\n",)+
+        $("vpaddd  ymm", $c, ", ymm", $c, ", ymm", $d, "\n",)+
+        $("vpxor   ymm", $b, ", ymm", $b, ", ymm", $c, "\n",)+
+        $("vpslld  ymm10, ymm", $b, ", ", $bits, "\n",
+          "vpsrld  ymm", $b, ", ymm", $b, ", 32 - ", $bits, "\n",
+          "vpor    ymm", $b, ", ymm", $b, ", ymm10\n",)+
+    ) };
+}
+
+#[rustfmt::skip]
+macro_rules! first_half {
+    ($($words:tt)+) => { half_quarter_rounds!("[rdi + {rotate}]", 12, $($words)+) };
+}
+
+#[rustfmt::skip]
+macro_rules! second_half {
+    ($($words:tt)+) => { half_quarter_rounds!("[rdi + {rotate} + 32]", 7, $($words)+) };
+}
+
+/// Parks ymm8 and ymm9 as words `$out` and `$out + 1`, and fetches words `$in` and `$in + 1`.
+#[rustfmt::skip]
+macro_rules! exchange {
+    ($out:literal, $in:literal) => { concat!(
+        "vmovdqa [rdi + {parked} + 32 * (", $out, " - 8)], ymm8\n",
+        "vmovdqa [rdi + {parked} + 32 * (", $out, " - 7)], ymm9\n",
+        "vmovdqa ymm8, [rdi + {parked} + 32 * (", $in, " - 8)]\n",
+        "vmovdqa ymm9, [rdi + {parked} + 32 * (", $in, " - 7)]\n",
+    ) };
+}
+
+/// A double round with three pieces of other code spread through it. Word `i` is in `ymm<i>`,
+/// except that ymm8 and ymm9 take turns to hold words 8 and 9, and words 10 and 11.
+#[rustfmt::skip]
+macro_rules! double_round {
+    ($first:expr, $second:expr, $third:expr) => { concat!(
+        first_half!([0 4 8 12] [1 5 9 13]),
+        $first,
+        second_half!([0 4 8 12] [1 5 9 13]),
+        exchange!(8, 10),
+        first_half!([2 6 8 14] [3 7 9 15]),
+        second_half!([2 6 8 14] [3 7 9 15]),
+        $second,
+        first_half!([0 5 8 15] [1 6 9 12]),
+        second_half!([0 5 8 15] [1 6 9 12]),
+        exchange!(10, 8),
+        $third,
+        first_half!([2 7 8 13] [3 4 9 14]),
+        second_half!([2 7 8 13] [3 4 9 14]),
+    ) };
+}
+
+/// `Poly1305::absorb` on the block at `rsi + $at`, with `h` in r8, r9 and r10.
+#[rustfmt::skip]
+macro_rules! absorb {
+    ($at:literal) => { concat!(
+        // h += block + 2^128, so that h2 <= 6
+        "add  r8, [rsi + ", $at, "]\n",
+        "adc  r9, [rsi + ", $at, " + 8]\n",
+        "adc  r10, 1\n",
+        // r11:r8 = d0 = h0·r0 + h1·folded, and r12:r9 = h0·r1 + h1·r0
+        "mov  rdx, r8\n",
+        "mulx r11, r8, [rdi + {r}]\n",
+        "mulx r12, rax, [rdi + {r} + 8]\n",
+        "mov  rdx, r9\n",
+        "mulx r13, r9, [rdi + {r}]\n",
+        "mulx rdx, r14, [rdi + {r} + 16]\n",
+        "add  r9, rax\n",
+        "adc  r12, r13\n",
+        "mov  rax, r10\n",
+        "imul rax, [rdi + {r} + 16]\n",
+        "imul r10, [rdi + {r}]\n",
+        "add  r8, r14\n",
+        "adc  r11, rdx\n",
+        // r9 = the low word of d1, and r10 = d2. The first sum is below 10·2^60.
+        "add  r11, rax\n",
+        "add  r9, r11\n",
+        "adc  r10, r12\n",
+        // The bits from 2^130 up come back in at the bottom, times 4 + 1.
+        "mov  rax, r10\n",
+        "and  rax, -4\n",
+        "mov  rdx, r10\n",
+        "shr  rdx, 2\n",
+        "and  r10, 3\n",
+        "add  rax, rdx\n",
+        "add  r8, rax\n",
+        "adc  r9, 0\n",
+        "adc  r10, 0\n",
+    ) };
+}
+
+/// Runs the twenty rounds on `state`. Meanwhile `mac` absorbs up to 30 blocks from the front of
+/// `text`, which is advanced past them.
+#[inline]
+#[target_feature(enable = "avx2,bmi2")]
+pub(super) fn run(
+    state: &[__m256i; 16],
+    scratch: &mut Scratch,
+    mac: &mut Poly1305,
+    text: &mut &[u8],
+) -> [__m256i; 16] {
+    let woven = (text.len() / ABSORBED_PER_DOUBLE_ROUND).min(DOUBLE_ROUNDS);
+    let absorbed;
+    (absorbed, *text) = text.split_at(woven * ABSORBED_PER_DOUBLE_ROUND);
+    scratch.r = [mac.r[0], mac.r[1], mac.r1_folded()];
+    let mut x = *state;
+    // SAFETY: the caller has AVX2 and BMI2. The first loop runs `woven` times and so reads exactly
+    // `absorbed`. Every other access is to a field of `scratch`, which is borrowed mutably and
+    // aligned for `vmovdqa`. Each register that is written is declared.
+    unsafe {
+        asm!(
+            "vmovdqa [rdi + {parked} + 64], ymm10",
+            "vmovdqa [rdi + {parked} + 96], ymm11",
+            "test ecx, ecx",
+            "jz 3f",
+            "2:",
+            double_round!(absorb!(0), absorb!(16), absorb!(32)),
+            "add rsi, 48",
+            "dec ecx",
+            "jnz 2b",
+            "3:",
+            "test r15d, r15d",
+            "jz 5f",
+            "4:",
+            double_round!("", "", ""),
+            "dec r15d",
+            "jnz 4b",
+            "5:",
+            "vmovdqa ymm10, [rdi + {parked} + 64]",
+            "vmovdqa ymm11, [rdi + {parked} + 96]",
+            parked = const offset_of!(Scratch, parked),
+            rotate = const offset_of!(Scratch, rotate),
+            r = const offset_of!(Scratch, r),
+            in("rdi") scratch,
+            inout("rsi") absorbed.as_ptr() => _,
+            inout("rcx") woven => _,
+            inout("r15") DOUBLE_ROUNDS - woven => _,
+            inout("r8") mac.h[0], inout("r9") mac.h[1], inout("r10") mac.h[2],
+            out("rax") _, out("rdx") _, out("r11") _, out("r12") _, out("r13") _, out("r14") _,
+            inout("ymm0") x[0], inout("ymm1") x[1], inout("ymm2") x[2], inout("ymm3") x[3],
+            inout("ymm4") x[4], inout("ymm5") x[5], inout("ymm6") x[6], inout("ymm7") x[7],
+            inout("ymm8") x[8], inout("ymm9") x[9], inout("ymm10") x[10], inout("ymm11") x[11],
+            inout("ymm12") x[12], inout("ymm13") x[13], inout("ymm14") x[14], inout("ymm15") x[15],
+            options(nostack),
+        );
+    }
+    x
+}

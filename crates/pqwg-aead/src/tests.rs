@@ -1,0 +1,325 @@
+//! Every kernel that this CPU has, the modelled AVX-512 and the portable twin, against the library.
+
+use num_bigint::BigUint;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use crate::avx512::{self, Model, Wide};
+use crate::batch::{self, Kernel};
+use crate::dispatch::{Backend, agrees_with_library};
+use crate::poly1305::{OneTimeKey, Tag};
+use crate::portable::Portable;
+use crate::{Key, MAX_BATCH, Packet, TAG_LEN};
+
+#[derive(Clone, Copy)]
+enum Subject {
+    /// With its own choice between the library and a kernel.
+    PublicInterface,
+    Backend(Backend),
+    ModelledAvx512,
+    Portable,
+}
+
+impl Subject {
+    fn all() -> impl Iterator<Item = Subject> {
+        [
+            Subject::PublicInterface,
+            Subject::ModelledAvx512,
+            Subject::Portable,
+        ]
+        .into_iter()
+        .chain(Backend::supported().map(Subject::Backend))
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Subject::PublicInterface => "the public interface",
+            Subject::Backend(backend) => backend.name(),
+            Subject::ModelledAvx512 => "modelled AVX-512",
+            Subject::Portable => "the portable twin",
+        }
+    }
+
+    fn seal(self, key: &Key, packets: &mut [Packet<'_>]) {
+        match self {
+            Subject::PublicInterface => key.seal(packets),
+            Subject::Backend(backend) => backend.seal(key, packets),
+            Subject::ModelledAvx512 => batch::seal(Wide(Model), &key.bytes, packets),
+            Subject::Portable => batch::seal::<3>(Portable, &key.bytes, packets),
+        }
+    }
+
+    fn open(self, key: &Key, packets: &mut [Packet<'_>]) -> u64 {
+        match self {
+            Subject::PublicInterface => key.open(packets),
+            Subject::Backend(backend) => backend.open(key, packets),
+            Subject::ModelledAvx512 => batch::open(Wide(Model), &key.bytes, packets),
+            Subject::Portable => batch::open::<3>(Portable, &key.bytes, packets),
+        }
+    }
+}
+
+/// Counters and data, each packet in an allocation of its own so that valgrind sees overruns.
+#[derive(Clone, PartialEq)]
+struct Batch(Vec<(u64, Vec<u8>)>);
+
+impl Batch {
+    fn new(lengths: &[usize], mut seed: u64) -> Batch {
+        let mut random = || {
+            seed = seed.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
+            seed.rotate_left(8)
+        };
+        let packet = |&len| {
+            (
+                random(),
+                (0..len + TAG_LEN).map(|_| random() as u8).collect(),
+            )
+        };
+        Batch(lengths.iter().map(packet).collect())
+    }
+
+    fn packets(&mut self) -> Vec<Packet<'_>> {
+        self.0
+            .iter_mut()
+            .map(|(counter, data)| Packet {
+                counter: *counter,
+                data,
+            })
+            .collect()
+    }
+}
+
+/// Seals `plain`, lets `tamper` at the result, and opens it, with every subject.
+fn check(key: &Key, plain: &Batch, tamper: impl FnOnce(&mut Batch)) {
+    let lengths: Vec<usize> = plain
+        .0
+        .iter()
+        .map(|(_, data)| data.len() - TAG_LEN)
+        .collect();
+    let mut sealed = plain.clone();
+    key.library.seal(&mut sealed.packets());
+    let mut received = sealed.clone();
+    tamper(&mut received);
+
+    for subject in Subject::all() {
+        let case = format!("{} on lengths {lengths:?}", subject.name());
+        let mut batch = plain.clone();
+        subject.seal(key, &mut batch.packets());
+        assert!(batch == sealed, "sealing differs: {case}");
+
+        let mut batch = received.clone();
+        let authentic = subject.open(key, &mut batch.packets());
+        assert_eq!(authentic.unbounded_shr(lengths.len() as u32), 0, "{case}");
+        for (i, &len) in lengths.iter().enumerate() {
+            let intact = received.0[i] == sealed.0[i];
+            let data = &batch.0[i].1;
+            assert_eq!(authentic >> i & 1 == 1, intact, "packet {i}: {case}");
+            if intact {
+                assert!(data[..len] == plain.0[i].1[..len], "packet {i}: {case}");
+            } else {
+                let withheld = *data == received.0[i].1 || data.iter().all(|&byte| byte == 0);
+                assert!(withheld, "forged packet {i} was decrypted: {case}");
+            }
+        }
+    }
+}
+
+fn key() -> Key {
+    Key::new(&std::array::from_fn(|i| i as u8 ^ 0xc3))
+}
+
+#[test]
+fn every_length() {
+    for len in 0..=2100 {
+        check(&key(), &Batch::new(&[len; 4], len as u64), |_| {});
+        // The company decides which route a length takes through the AVX2 kernel.
+        check(&key(), &Batch::new(&[len, 2000, len], 1), |_| {});
+        let mut among_empty = [0; 9];
+        among_empty[len % 9] = len;
+        check(&key(), &Batch::new(&among_empty, 2), |_| {});
+    }
+    check(&key(), &Batch::new(&[8960, 65_535, 1, 65_000], 3), |_| {});
+}
+
+#[test]
+fn every_batch_size() {
+    for size in 0..=MAX_BATCH {
+        for len in [0, 64, 96, 577, 1280, 1420, 1424] {
+            let mut lengths = vec![len; size];
+            check(&key(), &Batch::new(&lengths, size as u64), |_| {});
+            if let Some(last) = lengths.last_mut() {
+                *last = len * size / (MAX_BATCH + 1);
+            }
+            check(&key(), &Batch::new(&lengths, size as u64), |_| {});
+        }
+    }
+}
+
+#[test]
+fn a_forgery_in_any_lane_is_refused_alone() {
+    for len in [64, 1420] {
+        let plain = Batch::new(&[len; MAX_BATCH], 4);
+        for lane in 0..MAX_BATCH {
+            check(&key(), &plain, |batch| {
+                batch.0[lane].1[len + lane % TAG_LEN] ^= 1
+            });
+            check(&key(), &plain, |batch| {
+                batch.0[lane].1[lane * len / 64] ^= 0x80
+            });
+            check(&key(), &plain, |batch| batch.0[lane].0 ^= 1 << lane);
+        }
+    }
+}
+
+#[test]
+fn every_bit_of_the_tag_counts() {
+    for len in [0, 600] {
+        for bit in 0..8 * TAG_LEN {
+            check(&key(), &Batch::new(&[len; 5], 5), |batch| {
+                batch.0[bit % 5].1[len + bit / 8] ^= 1 << (bit % 8);
+            });
+        }
+    }
+}
+
+#[test]
+fn packets_shorter_than_a_tag_are_refused() {
+    for len in [0, 1420] {
+        for kept in 0..TAG_LEN {
+            check(&key(), &Batch::new(&[len; TAG_LEN], 6), |batch| {
+                batch.0[kept].1.truncate(kept)
+            });
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(8439),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn any_mix_of_lengths_and_forgeries(
+        key: [u8; 32],
+        seed: u64,
+        forged: [u64; 2],
+        lengths in (1..2000usize)
+            .prop_flat_map(|limit| prop::collection::vec(0..limit, 0..=MAX_BATCH)),
+    ) {
+        check(&Key::new(&key), &Batch::new(&lengths, seed), |batch| {
+            for (i, (_, data)) in batch.0.iter_mut().enumerate() {
+                let at = seed as usize % data.len();
+                data[at] ^= ((forged[0] & forged[1]) >> i & 1) as u8;
+            }
+        });
+    }
+
+    /// Keys that come from ChaCha20 never reach the rare carries. These do.
+    #[test]
+    fn poly1305_carries_at_the_extremes(
+        key in extreme_bytes(4..=4),
+        mut text in extreme_bytes(0..=70),
+    ) {
+        let key: OneTimeKey = key.try_into().expect("four words are 32 bytes");
+        check_poly1305(&key, &mut text);
+    }
+}
+
+fn extreme_bytes(words: std::ops::RangeInclusive<usize>) -> impl Strategy<Value = Vec<u8>> {
+    let word =
+        prop_oneof![4 => Just(u64::MAX), 2 => 0..3u64, 1 => u64::MAX - 8.., 1 => any::<u64>()];
+    prop::collection::vec(word.prop_map(u64::to_le_bytes), words).prop_map(|words| words.concat())
+}
+
+#[test]
+fn poly1305_reduces_fully_around_the_prime() {
+    // With r = 1, h is the sum of the blocks: here from 10 below the prime to 10 above.
+    let mut key = [0; 32];
+    key[0] = 1;
+    for below in 0..=20u128 {
+        let lengths_block = 32 << 64;
+        let block = (u128::MAX - lengths_block) - below;
+        check_poly1305(
+            &key,
+            &mut [block.to_le_bytes(), 6u128.to_le_bytes()].concat(),
+        );
+    }
+    check_poly1305(&[0xff; 32], &mut vec![0xff; 4096]);
+}
+
+/// Compares each Poly1305 with the definition, in arbitrary precision.
+fn check_poly1305(key: &OneTimeKey, text: &mut Vec<u8>) {
+    let len = text.len();
+    let mut message = text.clone();
+    message.resize(len.next_multiple_of(16) + 8, 0);
+    message.extend((len as u64).to_le_bytes());
+    let prime = (BigUint::from(1u8) << 130) - 5u8;
+    let clamp = BigUint::from(0x0fff_fffc_0fff_fffc_0fff_fffc_0fff_ffff_u128);
+    let r = BigUint::from_bytes_le(&key[..16]) & clamp;
+    let h = message.chunks(16).fold(BigUint::ZERO, |h, block| {
+        (h + BigUint::from_bytes_le(&[block, &[1]].concat())) * &r % &prime
+    });
+    let mut expected = (h + BigUint::from_bytes_le(&key[16..])).to_bytes_le();
+    expected.resize(TAG_LEN, 0);
+
+    fn tag(kernel: impl Kernel<{ avx512::LANES }>, key: &OneTimeKey, data: &mut [u8]) -> Tag {
+        let mut tags = [[0; TAG_LEN]; avx512::LANES];
+        kernel.tags(&[*key], &[Packet { counter: 0, data }], &mut tags);
+        tags[0]
+    }
+    text.resize(len + TAG_LEN, 0);
+    assert_eq!(tag(Portable, key, text), *expected, "scalar");
+    assert_eq!(tag(Wide(Model), key, text), *expected, "modelled IFMA");
+    #[cfg(target_arch = "x86_64")]
+    {
+        if let Some(cpu) = avx512::Avx512::detect() {
+            assert_eq!(tag(cpu, key, text), *expected, "IFMA");
+        }
+        if let Some(cpu) = crate::avx2::Avx2::detect() {
+            assert_eq!(cpu.woven_tag(key, &text[..len]), *expected, "assembly");
+        }
+    }
+}
+
+#[test]
+fn the_self_check_passes_the_fastest_backend() {
+    let fastest = Backend::supported().next().map(Backend::name);
+    assert_eq!(Some(crate::backend_name()), fastest);
+}
+
+#[test]
+fn the_self_check_catches_a_broken_kernel() {
+    let seal = |key: &Key, packets: &mut [Packet<'_>]| Subject::Portable.seal(key, packets);
+    let open = |key: &Key, packets: &mut [Packet<'_>]| Subject::Portable.open(key, packets);
+    assert!(agrees_with_library(seal, open));
+    assert!(!agrees_with_library(
+        |key, packets| seal(key, &mut packets[..16]),
+        open
+    ));
+    assert!(!agrees_with_library(seal, |key, packets| open(
+        key, packets
+    ) | 1 << 5));
+    assert!(!agrees_with_library(seal, |key, packets| {
+        let authentic = open(key, packets);
+        packets[17].data[0] ^= 1;
+        authentic
+    }));
+}
+
+#[test]
+fn a_small_stack_is_enough() {
+    let work = || check(&key(), &Batch::new(&[1420; MAX_BATCH], 7), |_| {});
+    let thread = std::thread::Builder::new().stack_size(96 << 10).spawn(work);
+    assert!(thread.is_ok_and(|thread| thread.join().is_ok()));
+}
+
+#[test]
+#[should_panic(expected = "no room for its tag")]
+fn sealing_needs_room_for_the_tag() {
+    key().seal(&mut [Packet {
+        counter: 0,
+        data: &mut [0; TAG_LEN - 1],
+    }]);
+}
