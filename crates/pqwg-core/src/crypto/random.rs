@@ -1,0 +1,41 @@
+//! The random generator: ChaCha20 with fast key erasure.
+
+use zeroize::Zeroizing;
+
+use super::{Secret, symmetric::xor_key_stream};
+
+/// Every draw replaces the key, so a stolen state reveals nothing that was drawn before.
+pub struct Random {
+    key: Secret,
+}
+
+impl Random {
+    pub fn new(seed: Secret) -> Random {
+        Random { key: seed }
+    }
+
+    pub fn draw<const N: usize>(&mut self) -> Zeroizing<[u8; N]> {
+        const { assert!(N <= 64) };
+        let mut stream = Zeroizing::new([0; 96]);
+        xor_key_stream(&self.key, &mut stream[..32 + N]);
+        let (next_key, rest) = stream.split_at(32);
+        self.key.copy_from_slice(next_key);
+        let mut drawn = Zeroizing::new([0; N]);
+        drawn.copy_from_slice(&rest[..N]);
+        drawn
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_draw_erases_the_key_and_is_not_the_next_key() {
+        let mut random = Random::new([7; 32].into());
+        let first = random.draw::<32>();
+        assert_ne!(*random.key, [7; 32]);
+        assert_ne!(*random.key, *first);
+        assert_ne!(*random.draw::<32>(), *first);
+    }
+}

@@ -1,0 +1,30 @@
+//! `DH`: X25519 that refuses an all-zero result.
+
+use aws_lc_rs::agreement::{PrivateKey, UnparsedPublicKey, X25519, agree};
+
+use super::Secret;
+
+pub const PUBLIC_LEN: usize = 32;
+
+pub type Public = [u8; PUBLIC_LEN];
+
+/// The library wipes the scalar when this drops.
+pub struct KeyPair {
+    private: PrivateKey,
+    pub public: Public,
+}
+
+impl KeyPair {
+    pub fn new(secret: &[u8; 32]) -> KeyPair {
+        const ANY: &str = "any 32 bytes are an X25519 secret with a 32-byte public key";
+        let private = PrivateKey::from_private_key(&X25519, secret).expect(ANY);
+        let public = private.compute_public_key().expect(ANY).as_ref().try_into().expect(ANY);
+        KeyPair { private, public }
+    }
+
+    /// `None` if `public` has low order, so that the result would be all zero.
+    pub fn agree(&self, public: &Public) -> Option<Secret> {
+        let keep = |shared: &[u8]| shared.try_into().map(Secret::new).map_err(drop);
+        agree(&self.private, UnparsedPublicKey::new(&X25519, public), (), keep).ok()
+    }
+}
