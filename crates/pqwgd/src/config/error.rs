@@ -1,0 +1,104 @@
+//! Errors and warnings: where, why, and how to mend it. Never a secret.
+
+use std::fmt::{self, Write};
+use std::path::{Path, PathBuf};
+
+/// Why a configuration was refused.
+///
+/// It displays as `FILE:LINE: cause; mend`, and never shows a key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    file: Option<PathBuf>,
+    line: Option<usize>,
+    message: String,
+}
+
+impl Error {
+    pub(super) fn new(message: impl Into<String>) -> Self {
+        Self { file: None, line: None, message: message.into() }
+    }
+
+    /// Says which setting or file the cause is about.
+    pub(super) fn about(self, subject: &str) -> Self {
+        Self::new(format!("{subject}: {}", self.message))
+    }
+
+    /// Places an error that has no place yet.
+    pub(super) fn at(mut self, file: Option<&Path>, line: impl Into<Option<usize>>) -> Self {
+        if self.file.is_none() {
+            self.file = file.map(Path::to_owned);
+            self.line = self.line.or(line.into());
+        }
+        self
+    }
+
+    /// The file at fault, which may be an included one.
+    pub fn file(&self) -> Option<&Path> {
+        self.file.as_deref()
+    }
+
+    /// The line at fault, counted from 1.
+    pub fn line(&self) -> Option<usize> {
+        self.line
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.file().map(Path::to_string_lossy), self.line) {
+            (Some(file), Some(line)) => write!(f, "{}:{line}: ", Inert(&file))?,
+            (Some(file), None) => write!(f, "{}: ", Inert(&file))?,
+            (None, Some(line)) => write!(f, "line {line}: ")?,
+            (None, None) => {}
+        }
+        Inert(&self.message).fmt(f)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Something doubtful in a configuration that was accepted. It displays like an [`Error`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Warning(pub(super) Error);
+
+impl fmt::Display for Warning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// Displays text so that it cannot steer a terminal, start a line or reorder its neighbours.
+#[derive(Clone, Copy, Debug)]
+pub struct Inert<'a>(pub &'a str);
+
+impl Inert<'_> {
+    /// Whether the character would be escaped.
+    pub fn escapes(c: char) -> bool {
+        c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    }
+}
+
+impl fmt::Display for Inert<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|c| match Self::escapes(c) {
+            true => write!(f, "{}", c.escape_default()),
+            false => f.write_char(c),
+        })
+    }
+}
+
+pub(super) fn is_base64(c: char) -> bool {
+    c.is_ascii_alphanumeric() || c == '+' || c == '/'
+}
+
+/// A bad value for an error message, unless it could be part of a key pasted in the wrong place.
+pub(super) fn quote(value: &str) -> String {
+    const KEY_LIKE_RUN: usize = 20;
+    const LONGEST_SHOWN: usize = 100;
+    let key_like =
+        value.contains('=') || value.split(|c| !is_base64(c)).any(|run| run.len() >= KEY_LIKE_RUN);
+    match key_like || value.len() > LONGEST_SHOWN {
+        true => "the value".to_owned(),
+        false => format!("`{value}`"),
+    }
+}

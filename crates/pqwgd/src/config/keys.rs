@@ -1,0 +1,131 @@
+//! Keys in the file and in key files. No message here shows a value.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use pqwg_core::{Fingerprint, PeerKey, PresharedKey, PrivateKey, PublicKey, Suite};
+
+use super::error::{Error, is_base64};
+use super::limits;
+use super::text::{Text, is_blank, read_file};
+
+/// The base64 of 32 bytes.
+const SHORT_KEY_LEN: usize = 44;
+const FILE_HEADER: &str = "pqwg-public-key";
+
+/// Reads a private key, whatever white space has got into it.
+pub fn private_key(text: &str) -> Result<PrivateKey, Error> {
+    let text = without_label(text);
+    text.parse().map_err(|cause| {
+        Error::new(if text.is_empty() {
+            "there is no key; make one with `pqwgd genkey`".to_owned()
+        } else if text.starts_with(FILE_HEADER) || text.parse::<PublicKey>().is_ok() {
+            "this is a public key; give the private key that `pqwgd genkey` printed".to_owned()
+        } else {
+            format!("{cause}; {}", hint(&text, "pqwgd genkey"))
+        })
+    })
+}
+
+pub(super) fn preshared_key(text: &str) -> Result<PresharedKey, Error> {
+    let text = without_label(text);
+    text.parse().map_err(|cause| {
+        Error::new(match text.starts_with(FILE_HEADER) || suite_named(&text).is_some() {
+            true => "this is a private or public key; make a preshared one with `pqwgd genpsk`"
+                .to_owned(),
+            false => format!("{cause}; {}", hint(&text, "pqwgd genpsk")),
+        })
+    })
+}
+
+pub(super) fn public_key(text: &str) -> Result<PublicKey, Error> {
+    let text = text.trim_matches(is_blank);
+    text.parse().or_else(|_| unwrapped(text).parse()).map_err(|cause| {
+        Error::new(match Text::squeezed(text) {
+            text if text.parse::<PrivateKey>().is_ok() => {
+                "this is a private key, to be kept secret; `pqwgd pubkey` prints its public key"
+                    .to_owned()
+            }
+            text => format!("{cause}; {}", hint(&text, "pqwgd pubkey")),
+        })
+    })
+}
+
+/// A public key without the quoting marks and odd spaces that mail puts in.
+fn unwrapped(text: &str) -> Text {
+    text.split(|c| is_blank(c) || c == '>')
+        .filter(|word| !word.is_empty())
+        .flat_map(|word| [word, " "])
+        .collect()
+}
+
+/// The key alone, where a key file holds a comment or a whole `PrivateKey = …` line.
+fn without_label(text: &str) -> Text {
+    let uncommented: Text = text.lines().filter_map(|line| line.split('#').next()).collect();
+    let text = Text::squeezed(&uncommented);
+    let labelled = text.strip_prefix("PrivateKey=").or_else(|| text.strip_prefix("PresharedKey="));
+    labelled.map(Text::squeezed).unwrap_or(text)
+}
+
+fn suite_named(text: &str) -> Option<Suite> {
+    text.split_once(':')?.0.parse().ok()
+}
+
+fn hint(text: &str, command: &str) -> String {
+    if text.starts_with(['"', '\'', '“', '‘']) {
+        "remove the quotes".to_owned()
+    } else if text.starts_with(['<', '(', '$']) {
+        format!("replace the placeholder with what `{command}` prints")
+    } else if text.contains('.') || text.starts_with("/etc/") {
+        "for a path, add `File` to the setting's name".to_owned()
+    } else {
+        format!("paste all of what `{command}` printed")
+    }
+}
+
+/// `wg genkey` clamps its keys, and only one public key in sixteen looks clamped.
+pub(super) fn may_be_public(key: &PrivateKey) -> bool {
+    let bytes = key.expose_bytes();
+    key.suite() == Suite::WireGuard && (bytes[0] & 7 | (bytes[31] & 0xc0) ^ 0x40) != 0
+}
+
+/// Whether a word has the shape of a private or preshared key.
+pub(super) fn looks_like_key(word: &str) -> bool {
+    let digits = word.rsplit(':').next().and_then(|key| key.strip_suffix('=')).unwrap_or_default();
+    digits.len() >= SHORT_KEY_LEN / 2 && digits.chars().all(is_base64)
+}
+
+/// Reads and checks a whole public key file.
+pub fn read_public_key(path: &Path) -> Result<PublicKey, Error> {
+    public_key(&read_file(path, limits::KEY_FILE)?.text)
+}
+
+/// A McEliece key is half a megabyte, so only its header is read until a handshake needs the rest.
+pub(super) fn index_public_key(path: PathBuf, verify: bool) -> Result<PeerKey, Error> {
+    if !verify
+        && let Some((suite, fingerprint)) = header(&path).filter(|(suite, _)| suite.uses_mceliece())
+    {
+        return Ok(on_demand(suite, fingerprint, path));
+    }
+    let key = read_public_key(&path)?;
+    Ok(match key.suite().uses_mceliece() && path.is_file() {
+        true => on_demand(key.suite(), key.fingerprint(), path),
+        false => key.into(),
+    })
+}
+
+fn on_demand(suite: Suite, fingerprint: Fingerprint, path: PathBuf) -> PeerKey {
+    // Opening anything but a regular file could hold a handshake thread for good.
+    PeerKey::on_demand(suite, fingerprint, move || {
+        path.is_file().then(|| read_public_key(&path).ok())?
+    })
+}
+
+fn header(path: &Path) -> Option<(Suite, Fingerprint)> {
+    const ENOUGH: u64 = 512;
+    // A pipe can be read only once.
+    fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
+    let start = Text::read(File::open(path).ok()?.take(ENOUGH), limits::KEY_FILE).ok()?;
+    PublicKey::parse_header(&unwrapped(&start))
+}

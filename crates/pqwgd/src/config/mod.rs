@@ -1,0 +1,68 @@
+//! The configuration file: wg-quick's format, with additions.
+//!
+//! ```
+//! use pqwgd::config::Config;
+//!
+//! let text = "
+//!     [Interface]
+//!     PrivateKey = l3-mlkem768:AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQE=
+//!     Address = 10.0.0.1/24
+//!     ListenPort = 51820
+//! ";
+//! let config = Config::parse(text.as_bytes(), ".")?;
+//! assert_eq!(config.interface.listen_port, Some(51820));
+//! # Ok::<(), pqwgd::config::Error>(())
+//! ```
+
+mod consistency;
+mod document;
+mod editor;
+mod error;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod internal;
+mod keys;
+mod limits;
+mod model;
+mod net;
+mod parser;
+mod prefixes;
+mod render;
+mod save;
+mod store;
+mod syntax;
+mod text;
+mod values;
+
+use std::path::Path;
+
+use error::Inert;
+pub use error::{Error, Warning};
+pub use model::{Config, Interface, Peer, Table};
+pub use net::{Address, Endpoint};
+use parser::{Parser, Purpose};
+pub(crate) use save::save;
+use text::{Contents, Text};
+
+const DEFAULT_PORT: u16 = 51820;
+
+impl Config {
+    /// Reads a file, with the files that it includes and the key files that it names.
+    ///
+    /// Of a Classic McEliece `PublicKeyFile`, only the header line is read now. The rest is read
+    /// and checked when a handshake needs it.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
+        Ok(Parser::new(Purpose::Run).load(path.as_ref())?.config)
+    }
+
+    /// Like [`Config::load`], but also checks every key file in full, as `pqwgd check` does.
+    pub fn load_verified(path: impl AsRef<Path>) -> Result<Self, Error> {
+        Ok(Parser::new(Purpose::Verify).load(path.as_ref())?.config)
+    }
+
+    /// Reads a file's contents from memory. Relative paths in it start at `folder`.
+    pub fn parse(contents: &[u8], folder: impl AsRef<Path>) -> Result<Self, Error> {
+        let contents = Contents { text: Text::from_bytes(contents, limits::FILE)?, exposed: false };
+        Ok(Parser::new(Purpose::Run).parse(contents, None, folder.as_ref())?.config)
+    }
+}

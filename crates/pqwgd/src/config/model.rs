@@ -1,0 +1,123 @@
+//! What a configuration says, as typed values.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use pqwg_core::{PeerKey, Prefix, PresharedKey, PrivateKey};
+
+use super::{Address, Endpoint, Warning};
+
+/// A tunnel's configuration: read from a file, or filled in from [`Config::default`].
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Config {
+    /// The `[Interface]` section.
+    pub interface: Interface,
+    /// The `[Peer]` sections in order, those of included files last.
+    pub peers: Vec<Peer>,
+    pub(super) warnings: Vec<Warning>,
+}
+
+impl Config {
+    /// What the file got away with, and its owner should hear about.
+    pub fn warnings(&self) -> &[Warning] {
+        &self.warnings
+    }
+}
+
+/// Our own end of the tunnel.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Interface {
+    /// `PrivateKey` and `PrivateKeyFile`: at most one key for each suite.
+    pub private_keys: Vec<PrivateKey>,
+    /// `ListenPort`. With `None` the system picks a port.
+    pub listen_port: Option<u16>,
+    /// `FwMark`, set on the tunnel's own datagrams. `off` and 0 are `None`.
+    pub fwmark: Option<u32>,
+    /// `Address`.
+    pub addresses: Vec<Address>,
+    /// The items of `DNS` that are addresses.
+    pub dns_servers: Vec<IpAddr>,
+    /// The items of `DNS` that are search domains.
+    pub dns_search: Vec<String>,
+    /// `MTU`. With `None` it follows from the route to the peers.
+    pub mtu: Option<u16>,
+    /// `Table`.
+    pub table: Table,
+    /// `PreUp` commands in order, with `%i` not yet replaced.
+    pub pre_up: Vec<String>,
+    /// `PostUp` commands.
+    pub post_up: Vec<String>,
+    /// `PreDown` commands.
+    pub pre_down: Vec<String>,
+    /// `PostDown` commands.
+    pub post_down: Vec<String>,
+    /// `SaveConfig`: write the live state back to the file on shutdown.
+    pub save_config: bool,
+    /// `KillSwitch`: let nothing leave outside the tunnel.
+    pub kill_switch: bool,
+    /// `Metrics`: where to serve Prometheus metrics.
+    pub metrics: Option<SocketAddr>,
+    /// `PublicEndpoint`: what newly enrolled peers are told to dial.
+    pub public_endpoint: Option<Endpoint>,
+}
+
+/// The other end of a tunnel.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Peer {
+    /// `PublicKey` or `PublicKeyFile`. The key's suite is the peer's suite.
+    pub key: PeerKey,
+    /// `Name`, for status, logs and metrics. It may hold any character.
+    pub name: Option<String>,
+    /// `PresharedKey` or `PresharedKeyFile`.
+    pub preshared_key: Option<PresharedKey>,
+    /// `Endpoint`.
+    pub endpoint: Option<Endpoint>,
+    /// `AllowedIPs`, with `DisallowedIPs` already cut out.
+    pub allowed_ips: Vec<Prefix>,
+    /// `PersistentKeepalive`. `off` and 0 are `None`.
+    pub persistent_keepalive: Option<Duration>,
+}
+
+impl Peer {
+    /// A peer with this key and nothing else set.
+    pub fn new(key: impl Into<PeerKey>) -> Self {
+        Self {
+            key: key.into(),
+            name: None,
+            preshared_key: None,
+            endpoint: None,
+            allowed_ips: Vec::new(),
+            persistent_keepalive: None,
+        }
+    }
+}
+
+/// The routing table that gets the routes for the peers' allowed IPs.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Table {
+    /// The main table, with policy routing for a default route.
+    #[default]
+    Auto,
+    /// No routes are added.
+    Off,
+    /// The table with this number.
+    Id(u32),
+    /// The table with this name, such as `main` or an entry of iproute2's `rt_tables`.
+    Name(String),
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Off => f.write_str("off"),
+            Self::Id(id) => id.fmt(f),
+            Self::Name(name) => f.write_str(name),
+        }
+    }
+}

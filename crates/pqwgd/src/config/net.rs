@@ -1,0 +1,202 @@
+//! Addresses, prefixes, ports and endpoints, as wg and wg-quick spell them.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::str::FromStr;
+
+use pqwg_core::Prefix;
+
+use super::error::{Error, quote};
+
+/// An address of the interface with the length of its network, such as `10.0.0.1/24`.
+///
+/// Unlike a [`Prefix`], it keeps its host bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Address {
+    ip: IpAddr,
+    length: u8,
+}
+
+impl Address {
+    /// Returns `None` if `length` is more than the address has bits.
+    pub fn new(ip: IpAddr, length: u8) -> Option<Self> {
+        (length <= width(ip)).then_some(Self { ip, length })
+    }
+
+    /// The address itself.
+    pub fn ip(&self) -> IpAddr {
+        self.ip
+    }
+
+    /// The length of the network's prefix, in bits.
+    pub fn length(&self) -> u8 {
+        self.length
+    }
+
+    /// The network that the address lies in.
+    pub fn network(&self) -> Prefix {
+        Prefix::new(self.ip, self.length).expect("the length was checked on construction")
+    }
+}
+
+impl FromStr for Address {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let (ip, length) =
+            text.split_once('/').map_or((text, None), |(ip, length)| (ip, Some(length)));
+        let ip: IpAddr = ip.parse().map_err(|_| {
+            Error::new(format!(
+                "{} is not an IP address; write it like 10.0.0.1/24 or fd00::1/64",
+                quote(text)
+            ))
+        })?;
+        let length = match length {
+            None => Some(width(ip)),
+            Some(length) => {
+                decimal(length).or_else(|| netmask_length(length).filter(|_| ip.is_ipv4()))
+            }
+        };
+        length.and_then(|length| Self::new(ip, length)).ok_or_else(|| {
+            Error::new(format!("{} has a bad prefix length; use 0 to {}", quote(text), width(ip)))
+        })
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.ip, self.length)
+    }
+}
+
+/// Where a peer listens.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Endpoint {
+    /// An address that needs no lookup.
+    Address(SocketAddr),
+    /// A host to look up: a DNS name, or an IPv6 address scoped by name such as `fe80::1%eth0`.
+    Name {
+        /// The host, without brackets.
+        host: String,
+        /// The UDP port.
+        port: u16,
+    },
+}
+
+impl Endpoint {
+    /// The UDP port.
+    pub fn port(&self) -> u16 {
+        match self {
+            Self::Address(address) => address.port(),
+            Self::Name { port, .. } => *port,
+        }
+    }
+
+    /// Reads `HOST[:PORT]`. A bare IPv6 address is a host with no port.
+    pub(super) fn parse_with_default_port(text: &str, port: u16) -> Result<Self, Error> {
+        let host = unbracketed(text);
+        match is_ipv6(host) || !host.contains(':') {
+            true => Self::from_parts(host, port),
+            false => text.parse(),
+        }
+    }
+
+    fn from_parts(host: &str, port: u16) -> Result<Self, Error> {
+        if let Ok(ip) = host.parse::<IpAddr>() {
+            Ok(Self::Address(SocketAddr::new(ip, port)))
+        } else if let Ok(scoped_by_number) = format!("[{host}]:{port}").parse() {
+            Ok(Self::Address(scoped_by_number))
+        } else if is_ipv6(host) || is_host_name(host) {
+            Ok(Self::Name { host: host.to_owned(), port })
+        } else {
+            Err(Error::new(format!(
+                "{} is neither an IP address nor a host name; {ENDPOINT_FORMS}",
+                quote(host)
+            )))
+        }
+    }
+}
+
+const ENDPOINT_FORMS: &str =
+    "write it like vpn.example.com:51820, 192.0.2.1:51820 or [2001:db8::1]:51820";
+
+impl FromStr for Endpoint {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        // Like wg, take the last colon as the port's even where an IPv6 address has no brackets.
+        let (host, port) = text
+            .rsplit_once(':')
+            .filter(|(host, port)| !port.is_empty() && !port.ends_with(']') && !host.ends_with(':'))
+            .ok_or_else(|| Error::new(format!("{} has no port; {ENDPOINT_FORMS}", quote(text))))?;
+        Self::from_parts(unbracketed(host), parse_port(port)?)
+    }
+}
+
+impl From<SocketAddr> for Endpoint {
+    fn from(address: SocketAddr) -> Self {
+        Self::Address(address)
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Address(address) => address.fmt(f),
+            Self::Name { host, port } if host.contains(':') => write!(f, "[{host}]:{port}"),
+            Self::Name { host, port } => write!(f, "{host}:{port}"),
+        }
+    }
+}
+
+/// A port's number or, since wg takes them too, its name in `/etc/services`.
+pub(super) fn parse_port(text: &str) -> Result<u16, Error> {
+    decimal(text).or_else(|| udp_service(text)).ok_or_else(|| {
+        Error::new(format!("{} is not a port; use a number from 0 to 65535", quote(text)))
+    })
+}
+
+fn udp_service(name: &str) -> Option<u16> {
+    let services = std::fs::read_to_string("/etc/services").ok()?;
+    services.lines().find_map(|line| {
+        let mut words = line.split('#').next()?.split_whitespace();
+        let (official, port) = (words.next()?, words.next()?.strip_suffix("/udp")?);
+        (official == name || words.any(|alias| alias == name)).then(|| decimal(port))?
+    })
+}
+
+/// A number of digits alone: `str::parse` would also take a sign.
+pub(super) fn decimal<T: FromStr>(text: &str) -> Option<T> {
+    text.bytes().all(|b| b.is_ascii_digit()).then(|| text.parse().ok())?
+}
+
+/// The number of bits in an address of this family.
+pub(super) fn width(ip: IpAddr) -> u8 {
+    if ip.is_ipv4() { 32 } else { 128 }
+}
+
+fn netmask_length(text: &str) -> Option<u8> {
+    let mask = text.parse::<Ipv4Addr>().ok()?.to_bits();
+    (mask.leading_ones() == mask.count_ones()).then_some(mask.count_ones() as u8)
+}
+
+fn unbracketed(host: &str) -> &str {
+    host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host)
+}
+
+fn is_ipv6(host: &str) -> bool {
+    let (ip, scope) = host.split_once('%').unwrap_or((host, "none"));
+    ip.parse::<Ipv6Addr>().is_ok() && !scope.is_empty() && scope.chars().all(is_name_char)
+}
+
+/// Digits and dots alone are a mistyped address, not a name.
+pub(super) fn is_host_name(host: &str) -> bool {
+    host.len() <= 254
+        && host.chars().all(is_name_char)
+        && !host.chars().all(|c| c.is_ascii_digit() || c == '.')
+}
+
+fn is_name_char(c: char) -> bool {
+    c.is_alphanumeric() || matches!(c, '-' | '_' | '.')
+}

@@ -1,0 +1,135 @@
+//! The values of settings other than keys.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use pqwg_core::Prefix;
+
+use super::error::{Error, quote};
+use super::net::{decimal, is_host_name};
+use super::text::{Text, is_blank};
+use super::{Address, Interface, Table, limits};
+
+/// Commas or white space part the items. Like wg, take `10.0.0.0 / 8` as one.
+fn each_item<T>(
+    list: &str,
+    parse: impl Fn(&str) -> Result<T, Error>,
+    mut take: impl FnMut(T),
+) -> Result<(), Error> {
+    for piece in list.split(',') {
+        let words = piece.split(is_blank).filter(|word| !word.is_empty());
+        let separate: Result<Vec<T>, Error> = words.map(&parse).collect();
+        match separate {
+            Ok(items) => items.into_iter().for_each(&mut take),
+            Err(error) => take(parse(&Text::squeezed(piece)).map_err(|_| error)?),
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn add_addresses(list: &str, addresses: &mut Vec<Address>) -> Result<(), Error> {
+    each_item(list, str::parse, |address| addresses.push(address))
+}
+
+/// Newer versions of wg take `+PREFIX`, which means the same here.
+pub(super) fn add_prefixes(list: &str, prefixes: &mut Vec<Prefix>) -> Result<(), Error> {
+    let parse = |item: &str| match item.starts_with('-') {
+        true => Err(Error::new("a prefix cannot start with `-`; list it in DisallowedIPs")),
+        false => item.strip_prefix('+').unwrap_or(item).parse::<Address>(),
+    };
+    each_item(list, parse, |address| prefixes.push(address.network()))
+}
+
+pub(super) fn add_dns(list: &str, interface: &mut Interface) -> Result<(), Error> {
+    for item in list.split(|c| c == ',' || is_blank(c)).filter(|item| !item.is_empty()) {
+        if let Ok(server) = item.parse::<IpAddr>() {
+            interface.dns_servers.push(server);
+        } else if item == "~." || is_host_name(item.strip_prefix('~').unwrap_or(item)) {
+            interface.dns_search.push(item.to_owned());
+        } else {
+            let mend = "give a server's address without a port, or a search domain";
+            return Err(Error::new(format!(
+                "{} is neither an IP address nor a domain; {mend}",
+                quote(item)
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn is_off(value: &str) -> bool {
+    value.eq_ignore_ascii_case("off")
+}
+
+/// Decimal, or hexadecimal after `0x`.
+fn number(value: &str) -> Option<u32> {
+    match value.strip_prefix("0x").or_else(|| value.strip_prefix("0X")) {
+        Some(hex) if !hex.starts_with('+') => u32::from_str_radix(hex, 16).ok(),
+        _ => decimal(value),
+    }
+}
+
+fn expected(value: &str, what: &str) -> Error {
+    Error::new(match value.is_empty() {
+        true => format!("the value is missing; use {what}"),
+        false => format!("{} is not valid; use {what}", quote(value)),
+    })
+}
+
+pub(super) fn fwmark(value: &str) -> Result<Option<u32>, Error> {
+    let mark = if is_off(value) { Some(0) } else { number(value) };
+    let mark =
+        mark.ok_or_else(|| expected(value, "off, or a 32-bit number such as 51820 or 0xca6c"))?;
+    Ok((mark != 0).then_some(mark))
+}
+
+pub(super) fn keepalive(value: &str) -> Result<Option<Duration>, Error> {
+    let seconds = if is_off(value) { Some(0) } else { decimal::<u16>(value) };
+    let seconds = seconds.ok_or_else(|| expected(value, "off, or seconds from 0 to 65535"))?;
+    Ok((seconds != 0).then(|| Duration::from_secs(seconds.into())))
+}
+
+pub(super) fn mtu(value: &str) -> Result<Option<u16>, Error> {
+    match decimal(value) {
+        _ if value.is_empty() => Ok(None),
+        Some(mtu @ 68..) => Ok(Some(mtu)),
+        _ => Err(expected(value, "a number from 68 to 65535, usually 1280 to 1420")),
+    }
+}
+
+pub(super) fn table(value: &str) -> Result<Table, Error> {
+    match number(value) {
+        Some(id) => Ok(Table::Id(id)),
+        None if is_off(value) => Ok(Table::Off),
+        None if value.is_empty() || value.eq_ignore_ascii_case("auto") => Ok(Table::Auto),
+        None if is_host_name(value) => Ok(Table::Name(value.to_owned())),
+        None => Err(expected(value, "auto, off, or a routing table's number or name")),
+    }
+}
+
+pub(super) fn switch(value: &str) -> Result<bool, Error> {
+    match value.to_ascii_lowercase().as_str() {
+        "on" | "true" | "yes" => Ok(true),
+        "off" | "false" | "no" => Ok(false),
+        _ => Err(expected(value, "on or off (true or false)")),
+    }
+}
+
+pub(super) fn metrics(value: &str) -> Result<Option<SocketAddr>, Error> {
+    let on_loopback =
+        || Some((Ipv4Addr::LOCALHOST, decimal(value.strip_prefix("localhost:")?)?).into());
+    match value.parse().ok().or_else(on_loopback) {
+        None if !is_off(value) => {
+            Err(expected(value, "off, or an address and port such as 127.0.0.1:9586"))
+        }
+        address => Ok(address),
+    }
+}
+
+pub(super) fn name(value: &str) -> Result<Option<String>, Error> {
+    match value.len() {
+        0 => Ok(None),
+        ..=limits::NAME => Ok(Some(value.to_owned())),
+        _ => Err(Error::new(format!("it is longer than the limit of {} bytes", limits::NAME))),
+    }
+}
