@@ -1,0 +1,23 @@
+//! Completions and man pages, made from the command line's definition when a package is built.
+
+use std::fs;
+use std::path::Path;
+
+use clap::CommandFactory;
+use clap_complete::Shell;
+
+use super::args::Cli;
+use super::{Outcome, output};
+
+pub fn completions(shell: Shell) -> Outcome {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "pqwgd", &mut script);
+    output::print(String::from_utf8_lossy(&script))
+}
+
+pub fn manpages(folder: &Path) -> Outcome {
+    let write = || clap_mangen::generate_to(Cli::command(), folder);
+    Ok(fs::create_dir_all(folder)
+        .and_then(|()| write())
+        .map_err(|error| format!("{}: {error}", folder.display()))?)
+}

@@ -1,0 +1,74 @@
+//! `genkey`, `pubkey` and `genpsk`.
+
+use std::fs::File;
+use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
+
+use pqwg_core::{PresharedKey, PrivateKey, PublicKey, Suite};
+use pqwgd::config::internal::{self, Text};
+use zeroize::Zeroizing;
+
+use super::{Outcome, output};
+
+pub fn genkey(suite: Suite) -> Outcome {
+    note_standing(suite);
+    output::print_secret(&Text::from_iter([&*new_private_key(suite)?.expose_text(), "\n"]))
+}
+
+pub fn genpsk() -> Outcome {
+    output::print_secret(&Text::from_iter([&*new_preshared_key()?.expose_text(), "\n"]))
+}
+
+pub fn pubkey(inline: bool) -> Outcome {
+    if io::stdin().is_terminal() {
+        output::note("Paste a private key, then press Enter and Ctrl-D.");
+    }
+    // Past the standard buffer, which nobody wipes.
+    let stdin = File::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let private =
+        internal::read_private_key(stdin).map_err(|error| format!("standard input: {error}"))?;
+    let public =
+        if io::stderr().is_terminal() { public_key(&private, "the") } else { private.public_key() };
+    output::print(if inline { public.to_inline() + "\n" } else { public.to_file() })
+}
+
+/// Derives a public key, and shows that it is working where that is slow.
+pub fn public_key(private: &PrivateKey, whose: &str) -> PublicKey {
+    match private.suite().uses_mceliece() {
+        true => output::with_progress(&format!("Generating {whose} Classic McEliece key"), || {
+            private.public_key()
+        }),
+        false => private.public_key(),
+    }
+}
+
+pub fn note_standing(suite: Suite) {
+    if suite.uses_mceliece() {
+        output::note(format_args!(
+            "pqwgd: note: {suite} uses Classic McEliece, which lost much of its security margin in 2026; \
+             no practical attack is known, but prefer {} for new keys",
+            Suite::default()
+        ));
+    }
+}
+
+pub fn new_private_key(suite: Suite) -> Outcome<PrivateKey> {
+    let mut bytes = random()?;
+    if suite == Suite::WireGuard {
+        // Clamped, as `wg genkey` prints them.
+        bytes[0] &= 0xf8;
+        bytes[31] = bytes[31] & 0x7f | 0x40;
+    }
+    Ok(PrivateKey::from_bytes(suite, *bytes))
+}
+
+pub fn new_preshared_key() -> Outcome<PresharedKey> {
+    Ok(PresharedKey::from_bytes(*random()?))
+}
+
+fn random() -> Outcome<Zeroizing<[u8; 32]>> {
+    let mut bytes = Zeroizing::new([0; 32]);
+    getrandom::fill(&mut *bytes)
+        .map_err(|error| format!("the system gave no random bytes: {error}"))?;
+    Ok(bytes)
+}

@@ -1,0 +1,64 @@
+//! The commands, one to a file, and their exit codes.
+
+mod args;
+mod check;
+mod demo;
+mod generate;
+mod init;
+mod keys;
+mod logging;
+mod output;
+mod peer;
+mod qr;
+mod reload;
+mod run;
+mod sandbox;
+mod show;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use args::{Cli, Command, PeerCommand};
+
+/// How a command ends. An error is printed after `pqwgd: `.
+type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
+
+pub fn main() -> ExitCode {
+    let Err(error) = dispatch(Cli::parse()) else {
+        return ExitCode::SUCCESS;
+    };
+    if let Some(wrong_usage) = error.downcast_ref::<clap::Error>() {
+        wrong_usage.exit();
+    }
+    if error.is::<output::ReaderLeft>() {
+        return ExitCode::SUCCESS;
+    }
+    output::note(format_args!("pqwgd: {error}"));
+    ExitCode::FAILURE
+}
+
+fn dispatch(cli: Cli) -> Outcome {
+    let Some(command) = cli.command else {
+        return run::run(&cli.run);
+    };
+    match command {
+        Command::Demo(args) => demo::run(&args),
+        Command::Init(args) => init::run(args),
+        Command::Peer(PeerCommand::Add(args)) => peer::add(&args),
+        Command::Peer(PeerCommand::Remove { config, name }) => peer::remove(&config, &name),
+        Command::Show(args) => show::run(&args),
+        Command::Reload { interface } => reload::run(&interface),
+        Command::Check { config } => check::run(&config),
+        Command::Genkey { suite } => keys::genkey(suite),
+        Command::Pubkey { inline } => keys::pubkey(inline),
+        Command::Genpsk => keys::genpsk(),
+        Command::Completions { shell } => generate::completions(shell),
+        Command::Manpages { folder } => generate::manpages(&folder),
+    }
+}
+
+/// A mistake on the command line that clap cannot see. The exit code is 2.
+fn wrong_usage(message: &str) -> Box<dyn std::error::Error> {
+    clap::Error::raw(clap::error::ErrorKind::ArgumentConflict, format!("{message}\n")).into()
+}

@@ -1,0 +1,45 @@
+//! `reload`, and the reload that follows an edit.
+
+use std::fs;
+use std::path::Path;
+
+use pqwgd::internal::client::{self, ClientError};
+
+use super::{Outcome, output};
+
+pub fn run(interface: &str) -> Outcome {
+    match client::reload(&client::socket_path(interface)) {
+        Ok(()) => output::print(format_args!("Reloaded {interface}.\n")),
+        Err(ClientError::Refused(why)) => {
+            Err(format!("{interface} keeps its configuration: {why}").into())
+        }
+        Err(error) => Err(format!("{interface}: {error}").into()),
+    }
+}
+
+/// Reloads the tunnel that runs from `file`, but not a namesake that runs from another.
+pub fn if_running(file: &Path) -> Outcome {
+    let real = fs::canonicalize(file)?;
+    let names = [file, &real].map(|path| path.file_name().unwrap_or_default().to_string_lossy());
+    for name in &names[..if names[0] == names[1] { 1 } else { 2 }] {
+        let interface = name.strip_suffix(".conf").unwrap_or(name);
+        let socket = client::socket_path(interface);
+        match client::status(&socket).map(|status| status.config_file) {
+            Ok(Some(running))
+                if fs::canonicalize(&running).is_ok_and(|running| running == real) =>
+            {
+                let failed = |error| {
+                    format!("the file was changed, but {interface} did not reload: {error}")
+                };
+                client::reload(&socket).map_err(failed)?;
+                output::note(format_args!("Reloaded {interface}."));
+            }
+            Ok(Some(_)) | Err(ClientError::NotRunning) => {}
+            Ok(None) => output::warn(format_args!(
+                "{interface} was not started with --config, so it was not reloaded"
+            )),
+            Err(error) => output::warn(format_args!("{interface} was not reloaded: {error}")),
+        }
+    }
+    Ok(())
+}
