@@ -1,3 +1,17 @@
 //! A post-quantum WireGuard daemon, and the library behind it.
 
 pub mod config;
+mod status;
+#[cfg(feature = "cli")]
+mod uapi {
+    pub mod client;
+}
+
+pub use status::{KeyStatus, PeerStatus, Reason, Status};
+
+/// What the `pqwgd` binary needs beyond the public API. It may change in any release.
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::uapi::client;
+}

@@ -1,0 +1,162 @@
+//! A snapshot of a running tunnel. It holds no secret.
+
+mod json;
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use pqwg_core::{Fingerprint, Prefix, Suite};
+
+/// A tunnel's state at one moment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Status {
+    /// The tunnel's name.
+    pub name: String,
+    /// The file that a reload reads, if the tunnel was started from one.
+    pub config_file: Option<PathBuf>,
+    /// The UDP port in use.
+    pub listen_port: u16,
+    /// The mark on outgoing datagrams.
+    pub fwmark: Option<u32>,
+    /// The largest IP packet that the tunnel carries.
+    pub mtu: u16,
+    /// Whether so many handshakes are waiting that new ones must prove their address first.
+    pub under_load: bool,
+    /// This side's identities, one for each suite that it serves.
+    pub keys: Vec<KeyStatus>,
+    /// The peers, in the order of their fingerprints.
+    pub peers: Vec<PeerStatus>,
+}
+
+/// One of a tunnel's own identities.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct KeyStatus {
+    /// The key's suite.
+    pub suite: Suite,
+    /// The name by which peers list this key.
+    pub fingerprint: Fingerprint,
+}
+
+/// One peer's state.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PeerStatus {
+    /// The configured name. It is arbitrary text: escape it before it reaches a terminal.
+    pub name: Option<String>,
+    /// The only suite in which this peer is accepted.
+    pub suite: Suite,
+    /// The fingerprint of its key. In the `wireguard` suite this is the public key.
+    pub fingerprint: Fingerprint,
+    /// Whether handshakes mix in a preshared key.
+    pub has_preshared_key: bool,
+    /// Where its datagrams go now.
+    pub endpoint: Option<SocketAddr>,
+    /// The configured `host:port`, if the endpoint is given by name.
+    pub endpoint_name: Option<String>,
+    /// The addresses that it may use inside the tunnel.
+    pub allowed_ips: Vec<Prefix>,
+    /// The interval between keepalives.
+    pub persistent_keepalive: Option<Duration>,
+    /// Whether a confirmed session can carry data now.
+    pub connected: bool,
+    /// Why not. It is `None` exactly when `connected` is true.
+    pub reason: Option<Reason>,
+    /// When the latest handshake was confirmed.
+    pub last_handshake: Option<SystemTime>,
+    /// Bytes of UDP payload received from it.
+    pub rx_bytes: u64,
+    /// Bytes of UDP payload sent to it.
+    pub tx_bytes: u64,
+}
+
+/// Why a peer is not connected. `Display` says it in plain words.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Reason {
+    /// Nothing has failed: no packet has needed a session lately, or a handshake has just begun.
+    Idle,
+    /// We have no address for the peer, so it must call first.
+    NoEndpoint,
+    /// The endpoint's name has no address yet.
+    NameNotResolved,
+    /// This side has no private key in the peer's suite.
+    NoPrivateKey,
+    /// Our handshakes go unanswered.
+    NoReply,
+    /// The peer's public key file is missing or was altered.
+    KeyUnavailable,
+    /// The two sides have different preshared keys.
+    WrongPresharedKey,
+    /// The peer's handshakes are dated before one that we already accepted.
+    StaleTimestamp,
+    /// A reason that this version doesn't know.
+    Other,
+}
+
+impl Status {
+    /// How many peers still use the `wireguard` suite, which a quantum computer could break.
+    pub fn classical_peers(&self) -> usize {
+        self.peers.iter().filter(|peer| !peer.suite.is_post_quantum()).count()
+    }
+
+    /// The peer with this fingerprint.
+    pub fn peer(&self, fingerprint: Fingerprint) -> Option<&PeerStatus> {
+        self.peers.iter().find(|peer| peer.fingerprint == fingerprint)
+    }
+}
+
+impl Reason {
+    const ALL: [Reason; 9] = [
+        Reason::Idle,
+        Reason::NoEndpoint,
+        Reason::NameNotResolved,
+        Reason::NoPrivateKey,
+        Reason::NoReply,
+        Reason::KeyUnavailable,
+        Reason::WrongPresharedKey,
+        Reason::StaleTimestamp,
+        Reason::Other,
+    ];
+
+    /// The stable name that JSON uses, such as `no_reply`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Reason::Idle => "idle",
+            Reason::NoEndpoint => "no_endpoint",
+            Reason::NameNotResolved => "name_not_resolved",
+            Reason::NoPrivateKey => "no_private_key",
+            Reason::NoReply => "no_reply",
+            Reason::KeyUnavailable => "key_unavailable",
+            Reason::WrongPresharedKey => "wrong_preshared_key",
+            Reason::StaleTimestamp => "stale_timestamp",
+            Reason::Other => "other",
+        }
+    }
+
+    fn from_name(name: &str) -> Reason {
+        let known = Reason::ALL.into_iter().find(|reason| reason.name() == name);
+        known.unwrap_or(Reason::Other)
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Reason::Idle => "idle; the next packet starts a handshake",
+            Reason::NoEndpoint => "no endpoint; waiting for the peer to call",
+            Reason::NameNotResolved => "name not resolved; the lookup is being retried",
+            Reason::NoPrivateKey => "no private key here in this peer's suite",
+            Reason::NoReply => {
+                "no reply; check the endpoint, the firewall, and both sides' public and preshared keys"
+            }
+            Reason::KeyUnavailable => "public key file missing or altered",
+            Reason::WrongPresharedKey => "wrong preshared key",
+            Reason::StaleTimestamp => "stale timestamp; the peer's clock went back",
+            Reason::Other => "the handshake failed",
+        })
+    }
+}
