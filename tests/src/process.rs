@@ -1,0 +1,194 @@
+//! Programs that run in a host, and what they print.
+
+use std::fmt;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::Duration;
+
+use crate::{Host, PATIENCE, wait_for, wait_until, within};
+
+/// How many of its last lines a process shows when a test fails.
+const LINES_SHOWN: usize = 60;
+
+/// A running program. Dropping it kills it, and shows its output if the test is failing.
+#[must_use = "dropping a process kills it"]
+pub struct Process {
+    label: String,
+    child: Child,
+    stdout: File,
+    stderr: File,
+    host: Host,
+}
+
+/// How a program ended.
+#[derive(Debug)]
+pub struct Outcome {
+    /// Its exit status.
+    pub status: ExitStatus,
+    /// Its standard output.
+    pub stdout: String,
+    /// Its standard error.
+    pub stderr: String,
+}
+
+impl Process {
+    #[track_caller]
+    pub(crate) fn start(host: &Host, label: &str, command: &mut Command) -> Self {
+        // Files, since a pipe could fill up, or be held open by a daemon that forked.
+        let mut start = || {
+            let (stdout, stderr) = (tempfile::tempfile()?, tempfile::tempfile()?);
+            command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
+            let child = command.spawn()?;
+            std::io::Result::Ok(Self {
+                label: label.into(),
+                child,
+                stdout,
+                stderr,
+                host: host.clone(),
+            })
+        };
+        match start() {
+            Ok(process) => process,
+            Err(error) => panic!("[{}] cannot start `{label}`: {error}", host.name()),
+        }
+    }
+
+    /// The process id.
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Its standard output so far.
+    pub fn stdout(&self) -> String {
+        contents(&self.stdout)
+    }
+
+    /// Its standard error so far.
+    pub fn log(&self) -> String {
+        contents(&self.stderr)
+    }
+
+    /// Waits until it has printed `text`, on either stream.
+    #[track_caller]
+    pub fn wait_for_log(&self, text: &str) {
+        wait_until(&format!("`{}` prints {text:?}", self.label), || {
+            self.log().contains(text) || self.stdout().contains(text)
+        });
+    }
+
+    /// Whether it has yet to exit.
+    pub fn is_running(&mut self) -> bool {
+        self.status().is_none()
+    }
+
+    /// Sends it a signal, such as `libc::SIGHUP`, unless it has exited.
+    pub fn signal(&mut self, signal: libc::c_int) {
+        if self.is_running() {
+            // SAFETY: kill takes only numbers. The child is not yet reaped, so the id is still its.
+            unsafe { libc::kill(self.id() as libc::pid_t, signal) };
+        }
+    }
+
+    /// Waits for it to exit.
+    #[track_caller]
+    pub fn wait(&mut self) -> ExitStatus {
+        wait_for(&format!("`{}` exits", self.label), || self.status())
+    }
+
+    /// Waits for it to exit, and returns all that it printed.
+    #[track_caller]
+    pub fn finish(self) -> Outcome {
+        self.finish_within(2 * PATIENCE)
+    }
+
+    /// [`Process::finish`] with a limit of the caller's.
+    #[track_caller]
+    pub fn finish_within(mut self, limit: Duration) -> Outcome {
+        let Some(status) = within(limit, || self.status()) else {
+            panic!("`{}` still runs after {limit:?}", self.label);
+        };
+        Outcome { status, stdout: self.stdout(), stderr: self.log() }
+    }
+
+    /// Sends SIGTERM, and requires exit status 0.
+    #[track_caller]
+    pub fn stop(mut self) -> Outcome {
+        self.signal(libc::SIGTERM);
+        let status = self.wait();
+        assert!(status.success(), "`{}` ended with {status}", self.label);
+        self.finish()
+    }
+
+    /// Sends SIGKILL, and waits until it is gone.
+    #[track_caller]
+    pub fn kill(mut self) -> Outcome {
+        self.signal(libc::SIGKILL);
+        self.finish()
+    }
+
+    /// Its resident memory, in bytes.
+    pub fn memory(&self) -> u64 {
+        let status = self.proc_file("status");
+        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
+        let kib = line.and_then(|line| line.split_whitespace().next()?.parse::<u64>().ok());
+        1024 * kib.expect("a running process has a resident size")
+    }
+
+    /// The CPU time that all its threads have used.
+    pub fn cpu_time(&self) -> Duration {
+        let mut clock = 0;
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: both calls write only to the variables that they are given.
+        let read = unsafe {
+            libc::clock_getcpuclockid(self.id() as libc::pid_t, &mut clock) == 0
+                && libc::clock_gettime(clock, &mut time) == 0
+        };
+        assert!(read, "`{}` is not running", self.label);
+        Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    }
+
+    /// One of its files under `/proc`, such as `status`.
+    pub fn proc_file(&self, name: &str) -> String {
+        std::fs::read_to_string(format!("/proc/{}/{name}", self.id()))
+            .unwrap_or_else(|error| panic!("`{}` has no {name}: {error}", self.label))
+    }
+
+    fn status(&mut self) -> Option<ExitStatus> {
+        self.child.try_wait().expect("only this handle reaps the child")
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if std::thread::panicking() {
+            eprintln!("---- [{}] {} ----", self.host.name(), self.label);
+            for text in [self.stdout(), self.log()] {
+                let skipped = text.lines().count().saturating_sub(LINES_SHOWN);
+                text.lines().skip(skipped).for_each(|line| eprintln!("{line}"));
+            }
+        }
+    }
+}
+
+impl Outcome {
+    /// Whether it exited with status 0.
+    pub fn success(&self) -> bool {
+        self.status.success()
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}\n{}{}", self.status, self.stdout, self.stderr)
+    }
+}
+
+/// Reads by position, since the child shares the file's offset.
+fn contents(file: &File) -> String {
+    let mut bytes = vec![0; file.metadata().map_or(0, |file| file.len() as usize)];
+    file.read_exact_at(&mut bytes, 0).expect("a log only grows");
+    String::from_utf8_lossy(&bytes).into_owned()
+}

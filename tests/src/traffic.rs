@@ -1,0 +1,74 @@
+//! Ping and iperf3.
+
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use serde_json::Value;
+
+use crate::{Host, wait_until};
+
+/// What a run of `ping` counted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ping {
+    /// Requests sent.
+    pub sent: u32,
+    /// Requests answered.
+    pub received: u32,
+}
+
+impl Ping {
+    /// Reads ping's summary. Without one, as when there is no route, both counts are zero.
+    pub fn parse(output: &str) -> Self {
+        let summary = output.lines().find(|line| line.contains("packets transmitted"));
+        let mut counts =
+            summary.unwrap_or("").split_whitespace().filter_map(|word| word.parse().ok());
+        Self { sent: counts.next().unwrap_or(0), received: counts.next().unwrap_or(0) }
+    }
+}
+
+/// What a run of iperf3 measured.
+#[derive(Clone, Debug)]
+pub struct Iperf {
+    /// The bytes that arrived.
+    pub bytes: u64,
+    /// The rate at which they arrived.
+    pub bits_per_second: f64,
+    /// The client's whole report.
+    pub report: Value,
+}
+
+impl Host {
+    /// Sends `count` pings, 10 ms apart. `target` may hold more options, as in `-s 1400 10.0.0.1`.
+    #[track_caller]
+    pub fn ping(&self, target: &str, count: u32) -> Ping {
+        Ping::parse(&self.try_run(&format!("ping -nq -c {count} -i 0.01 -W 1 {target}")).stdout)
+    }
+
+    /// Whether one ping is answered within a second.
+    #[track_caller]
+    pub fn can_ping(&self, target: &str) -> bool {
+        self.ping(target, 1).received == 1
+    }
+
+    /// Pings until an answer comes.
+    #[track_caller]
+    pub fn wait_for_ping(&self, target: &str) {
+        wait_until(&format!("{} pings {target}", self.name()), || self.can_ping(target));
+    }
+
+    /// Runs iperf3 from this host to `server` at `address`, with `options` such as `-t 2` or
+    /// `-n 20M -R`. The run must succeed.
+    #[track_caller]
+    pub fn iperf3(&self, server: &Host, address: &str, options: &str) -> Iperf {
+        static RUNS: AtomicU16 = AtomicU16::new(0);
+        let port = 5201 + RUNS.fetch_add(1, Ordering::Relaxed);
+        let listener = server.spawn(&format!("iperf3 --server --one-off --forceflush -p {port}"));
+        listener.wait_for_log("listening");
+        let output = self.run(&format!("iperf3 --json -c {address} -p {port} {options}"));
+        let report: Value = serde_json::from_str(&output).expect("iperf3 --json prints JSON");
+        let received = &report["end"]["sum_received"];
+        match (received["bytes"].as_u64(), received["bits_per_second"].as_f64()) {
+            (Some(bytes), Some(bits_per_second)) => Iperf { bytes, bits_per_second, report },
+            _ => panic!("[{}] iperf3 failed: {}", self.name(), report["error"]),
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! Tests between network namespaces. They need root and a built `pqwgd`:
+//!
+//! ```text
+//! cargo build && cargo test -p pqwg-tests --test netns -- --ignored
+//! ```
+
+#![cfg(target_os = "linux")]
+
+mod test_bed;
