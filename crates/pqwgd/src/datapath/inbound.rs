@@ -1,0 +1,113 @@
+//! From the network to the link.
+
+use std::net::IpAddr;
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+
+use arrayvec::ArrayVec;
+use pqwg_core::Output;
+
+use super::Shared;
+use super::link::Closed;
+use super::offload::Coalescer;
+use super::turns::Flows;
+use super::udp::{self, MAX_RECEIVED, Received, Sockets};
+use super::worker::Batch;
+use crate::clock;
+
+/// Room for the longest datagram or GRO bundle. The odd cache lines keep the slots' first bytes,
+/// which are all that small datagrams use, out of each other's cache sets.
+const SLOT: usize = (64 << 10) + 5 * 64;
+/// A batch aims at this many bytes, so that it is still in the cache when it is written,
+const BATCH_BYTES: usize = 192 << 10;
+/// and at this many datagrams.
+const BATCH_DATAGRAMS: usize = 128;
+
+/// One thread's datagrams, decrypted where they were received.
+pub(super) struct Inbound {
+    buffer: Box<[u8]>,
+    received: ArrayVec<Received, MAX_RECEIVED>,
+    /// How many slots the next read offers, guessed from how full the last ones were.
+    slots: usize,
+    packets: Vec<Range<usize>>,
+    coalescer: Coalescer,
+}
+
+impl Inbound {
+    pub(super) fn new() -> Inbound {
+        Inbound {
+            buffer: vec![0; MAX_RECEIVED * SLOT].into(),
+            received: ArrayVec::new(),
+            slots: MAX_RECEIVED,
+            packets: Vec::with_capacity(4 * BATCH_DATAGRAMS),
+            coalescer: Coalescer::with_capacity(4 * BATCH_DATAGRAMS),
+        }
+    }
+
+    /// Receives, decrypts and delivers one batch from `socket`.
+    pub(super) fn carry(
+        &mut self,
+        shared: &Shared,
+        sockets: &Sockets,
+        socket: BorrowedFd,
+        out: &mut Output,
+    ) -> Result<Batch, Closed> {
+        let reading = shared.inbound.begin_reading();
+        let slots = self.buffer.chunks_exact_mut(SLOT).take(self.slots);
+        udp::receive(socket, slots, &mut self.received).map_err(Closed::Broken)?;
+        let batch = match self.received.len() {
+            0 => return Ok(Batch::Empty),
+            count if count < self.slots => Batch::Partial,
+            _ => Batch::Full,
+        };
+        let ticket = reading.finish(self.flows());
+
+        self.open(shared, out);
+        shared.dispatch(sockets, out);
+        if !self.packets.is_empty() {
+            let runs = self.coalescer.runs(&self.buffer, &self.packets, shared.link.mergeable());
+            ticket.wait();
+            shared.link.write(runs);
+        }
+        drop(ticket);
+        self.slots = self.next_slots();
+        Ok(batch)
+    }
+
+    fn flows(&self) -> Flows {
+        let mut flows = Flows::default();
+        for received in &self.received {
+            match received.path.remote.ip() {
+                IpAddr::V4(address) => flows.add(&address.octets()),
+                IpAddr::V6(address) => flows.add(&address.octets()),
+            }
+        }
+        flows
+    }
+
+    /// Decrypts in place, and notes where in the buffer the packets lie.
+    fn open(&mut self, shared: &Shared, out: &mut Output) {
+        let base = self.buffer.as_ptr().addr();
+        let slots = self.buffer.chunks_exact_mut(SLOT).zip(&self.received);
+        let datagrams = slots.flat_map(|(slot, received)| {
+            let datagrams = slot[..received.length].chunks_mut(received.segment_size);
+            datagrams.map(|datagram| (received.path, datagram))
+        });
+        self.packets.clear();
+        shared.device.open(datagrams, clock::now(), out, |_, packet| {
+            let start = packet.as_ptr().addr() - base;
+            self.packets.push(start..start + packet.len());
+        });
+    }
+
+    fn next_slots(&self) -> usize {
+        let (mut bytes, mut datagrams) = (1, 1);
+        for received in &self.received {
+            bytes += received.length;
+            datagrams += received.length / received.segment_size;
+        }
+        let slots = self.received.len();
+        let slots = (slots * BATCH_BYTES / bytes).min(slots * BATCH_DATAGRAMS / datagrams);
+        slots.clamp(2, MAX_RECEIVED)
+    }
+}

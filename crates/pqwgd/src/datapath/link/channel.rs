@@ -1,0 +1,225 @@
+//! A link inside the process: two bounded queues of packets.
+
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::{fmt, pin::pin};
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::{Closed, MAX_PACKET};
+use crate::datapath::wake::Flag;
+
+/// Bytes that may wait to be encrypted. The sender can be made to wait, so this is short.
+const OUTBOUND_ROOM: usize = 256 << 10;
+/// Bytes that may wait for the application. The network cannot be made to wait, so this is long.
+const INBOUND_ROOM: usize = 4 << 20;
+
+/// The application's end of a tunnel that has no network interface: IP packets go in and come out
+/// here, for a userspace network stack. It needs no privileges.
+///
+/// Every method takes `&self`, so tasks can share it in an [`Arc`]. Dropping it ends the tunnel, as
+/// deleting an interface would.
+pub struct PacketChannel(Arc<Queues>);
+
+/// The datapath's end.
+pub(super) struct TunnelEnd(Arc<Queues>);
+
+struct Queues {
+    outbound: Mutex<Queue>,
+    /// Raised, under `outbound`'s lock, while that has packets or is closed.
+    outbound_ready: Flag,
+    outbound_room: Notify,
+    inbound: Mutex<Queue>,
+    inbound_ready: Notify,
+}
+
+/// Packets, each behind its length, in a ring that never grows.
+struct Queue {
+    bytes: VecDeque<u8>,
+    room: usize,
+    closed: bool,
+}
+
+pub(super) fn pair() -> io::Result<(TunnelEnd, PacketChannel)> {
+    let queues = Arc::new(Queues {
+        outbound: Mutex::new(Queue::new(OUTBOUND_ROOM)),
+        outbound_ready: Flag::new()?,
+        outbound_room: Notify::new(),
+        inbound: Mutex::new(Queue::new(INBOUND_ROOM)),
+        inbound_ready: Notify::new(),
+    });
+    Ok((TunnelEnd(queues.clone()), PacketChannel(queues)))
+}
+
+impl PacketChannel {
+    /// Sends one IP packet through the tunnel, waiting while the tunnel is busy. If the future is
+    /// dropped before it finishes, the packet is not sent.
+    ///
+    /// # Errors
+    /// [`BrokenPipe`](ErrorKind::BrokenPipe) once the tunnel has stopped, and
+    /// [`InvalidInput`](ErrorKind::InvalidInput) for an empty packet or one over 65,535 bytes.
+    pub async fn send(&self, packet: &[u8]) -> io::Result<()> {
+        retry(&self.0.outbound_room, || self.try_send(packet)).await
+    }
+
+    /// Like [`send`](Self::send), but fails with [`WouldBlock`](ErrorKind::WouldBlock) instead of
+    /// waiting.
+    pub fn try_send(&self, packet: &[u8]) -> io::Result<()> {
+        if !(1..=MAX_PACKET).contains(&packet.len()) {
+            let reason = "an IP packet has 1 to 65,535 bytes";
+            return Err(io::Error::new(ErrorKind::InvalidInput, reason));
+        }
+        let mut queue = self.0.outbound.lock();
+        if queue.closed {
+            return Err(stopped());
+        }
+        let was_empty = queue.bytes.is_empty();
+        if !queue.push(packet) {
+            return Err(ErrorKind::WouldBlock.into());
+        }
+        if was_empty {
+            self.0.outbound_ready.raise();
+        }
+        Ok(())
+    }
+
+    /// Waits for one IP packet from a peer, copies it into `buffer` and returns its length. Dropping
+    /// the future loses no packet.
+    ///
+    /// Up to 4 MiB of packets wait to be received. Past that, new ones are dropped as on any link.
+    ///
+    /// # Errors
+    /// [`BrokenPipe`](ErrorKind::BrokenPipe) once the tunnel has stopped and no packet is left, and
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the packet is longer than `buffer`, which drops
+    /// it. A peer's MTU may exceed ours; 65,535 bytes always suffice.
+    pub async fn recv(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        retry(&self.0.inbound_ready, || self.try_recv(buffer)).await
+    }
+
+    /// Like [`recv`](Self::recv), but fails with [`WouldBlock`](ErrorKind::WouldBlock) instead of
+    /// waiting.
+    pub fn try_recv(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut queue = self.0.inbound.lock();
+        match queue.pop(buffer) {
+            Some(length) if length <= buffer.len() => Ok(length),
+            Some(length) => Err(io::Error::new(
+                ErrorKind::InvalidInput,
+                format!("dropped a packet of {length} bytes: the buffer is too short"),
+            )),
+            None if queue.closed => Err(stopped()),
+            None => Err(ErrorKind::WouldBlock.into()),
+        }
+    }
+}
+
+async fn retry<T>(change: &Notify, mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    loop {
+        // Made before the attempt, so that it hears of any change after it.
+        let changed = pin!(change.notified());
+        match attempt() {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => changed.await,
+            outcome => return outcome,
+        }
+    }
+}
+
+fn stopped() -> io::Error {
+    io::Error::new(ErrorKind::BrokenPipe, "the tunnel has stopped")
+}
+
+impl fmt::Debug for PacketChannel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PacketChannel").finish_non_exhaustive()
+    }
+}
+
+impl Drop for PacketChannel {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+impl TunnelEnd {
+    pub(super) fn poll_fd(&self) -> BorrowedFd<'_> {
+        self.0.outbound_ready.as_fd()
+    }
+
+    pub(super) fn read(&self, room: &mut [u8]) -> Result<Option<usize>, Closed> {
+        let mut queue = self.0.outbound.lock();
+        let Some(length) = queue.pop(room) else {
+            return if queue.closed { Err(Closed::Gone) } else { Ok(None) };
+        };
+        if queue.bytes.is_empty() && !queue.closed {
+            self.0.outbound_ready.lower();
+        }
+        // Waking senders at half empty lets them refill in one go.
+        let has_room = queue.bytes.len() <= OUTBOUND_ROOM / 2;
+        drop(queue);
+        if has_room {
+            self.0.outbound_room.notify_waiters();
+        }
+        Ok(Some(length))
+    }
+
+    pub(super) fn write<'p>(&self, packets: impl Iterator<Item = &'p [u8]>) {
+        let mut queue = self.0.inbound.lock();
+        for packet in packets {
+            queue.push(packet);
+        }
+        drop(queue);
+        self.0.inbound_ready.notify_waiters();
+    }
+}
+
+impl Drop for TunnelEnd {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+impl Queues {
+    fn close(&self) {
+        self.inbound.lock().closed = true;
+        self.outbound.lock().closed = true;
+        self.outbound_ready.raise();
+        self.outbound_room.notify_waiters();
+        self.inbound_ready.notify_waiters();
+    }
+}
+
+impl Queue {
+    fn new(room: usize) -> Queue {
+        Queue { bytes: VecDeque::with_capacity(room), room, closed: false }
+    }
+
+    fn push(&mut self, packet: &[u8]) -> bool {
+        let Ok(length) = u16::try_from(packet.len()) else {
+            return false;
+        };
+        let fits = self.bytes.len() + 2 + packet.len() <= self.room;
+        if fits {
+            self.bytes.extend(&length.to_ne_bytes());
+            self.bytes.extend(packet);
+        }
+        fits
+    }
+
+    /// Removes the first packet and returns its length. It is copied only if it fits.
+    fn pop(&mut self, buffer: &mut [u8]) -> Option<usize> {
+        let mut length = [0; 2];
+        self.bytes.read_exact(&mut length).ok()?;
+        let length = usize::from(u16::from_ne_bytes(length));
+        match buffer.get_mut(..length) {
+            Some(packet) => self.bytes.read_exact(packet).ok()?,
+            None => drop(self.bytes.drain(..length)),
+        }
+        if self.bytes.is_empty() {
+            // Rewinds the ring, so that light traffic touches few pages.
+            self.bytes.clear();
+        }
+        Some(length)
+    }
+}

@@ -1,0 +1,62 @@
+//! macOS's utun device.
+
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use rustix::io::Errno;
+
+use super::Framing;
+use crate::datapath::offload::Mergeable;
+
+/// `_IOWR('i', 51, struct ifreq)`.
+const SIOCGIFMTU: libc::c_ulong = 0xc020_6933;
+/// The default holds so few packets that bursts are dropped.
+const RECEIVE_BUFFER: usize = 2 << 20;
+
+pub(super) fn create(name: &str) -> io::Result<OwnedFd> {
+    let mut builder = tun_rs::DeviceBuilder::new().inherit_enable_state();
+    if name.strip_prefix("utun").is_some_and(|unit| unit.parse::<u16>().is_ok()) {
+        builder = builder.name(name);
+    }
+    let device = builder.build_sync()?;
+    _ = rustix::net::sockopt::set_socket_recv_buffer_size(&device, RECEIVE_BUFFER);
+    device.as_fd().try_clone_to_owned()
+}
+
+/// Finds out how `fd` frames packets. There are no offloads.
+pub(super) fn negotiate(fd: BorrowedFd) -> io::Result<(Framing, Mergeable)> {
+    let framing = name(fd).map_or(Framing::Bare, |_| Framing::Family);
+    Ok((framing, Mergeable::NOTHING))
+}
+
+pub(super) fn means_deleted(error: Errno) -> bool {
+    matches!(error, Errno::NOTCONN | Errno::NXIO | Errno::CONNRESET)
+}
+
+pub(super) fn name(fd: BorrowedFd) -> Option<String> {
+    let mut name = [0u8; libc::IFNAMSIZ];
+    let mut length = name.len() as libc::socklen_t;
+    let (level, option) = (libc::SYSPROTO_CONTROL, libc::UTUN_OPT_IFNAME);
+    // SAFETY: the call writes at most `length` bytes, which `name` has.
+    let result = unsafe {
+        libc::getsockopt(fd.as_raw_fd(), level, option, name.as_mut_ptr().cast(), &mut length)
+    };
+    let name = CStr::from_bytes_until_nul(&name).ok()?.to_str().ok()?;
+    (result == 0 && name.starts_with("utun")).then(|| name.to_owned())
+}
+
+pub(super) fn mtu(fd: BorrowedFd) -> Option<u16> {
+    // SAFETY: `ifreq` is plain data, valid when zeroed.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    for (to, from) in request.ifr_name.iter_mut().zip(name(fd)?.bytes()) {
+        *to = from as libc::c_char;
+    }
+    let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::DGRAM, None).ok()?;
+    // SAFETY: this request reads and writes one `ifreq`.
+    if unsafe { libc::ioctl(socket.as_raw_fd(), SIOCGIFMTU, &mut request) } != 0 {
+        return None;
+    }
+    // SAFETY: `SIOCGIFMTU` filled in this member.
+    u16::try_from(unsafe { request.ifr_ifru.ifru_mtu }).ok()
+}

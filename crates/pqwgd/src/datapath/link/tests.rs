@@ -1,0 +1,109 @@
+use std::io::ErrorKind;
+use std::os::unix::net::UnixDatagram;
+
+use super::*;
+use crate::datapath::offload::Coalescer;
+use crate::datapath::offload::tests::{EVERYTHING, Flow, lay_out};
+use crate::datapath::tests::count_warnings;
+
+fn socket_link(framing: Framing) -> (Link, UnixDatagram) {
+    let (ours, theirs) = UnixDatagram::pair().unwrap();
+    ours.set_nonblocking(true).unwrap();
+    (Link::framed(ours.into(), framing, EVERYTHING), theirs)
+}
+
+/// Writes `packets` to a kernel that fails with `EINVAL` when `refuses`; returns what it took.
+fn write_to(link: &Link, packets: &[Vec<u8>], refuses: fn(VirtioHeader) -> bool) -> Vec<Vec<u8>> {
+    let Kind::Descriptor(descriptor) = &link.0 else { unreachable!() };
+    let ((buffer, ranges), mut written) = (lay_out(packets), Vec::new());
+    for run in Coalescer::with_capacity(0).runs(&buffer, &ranges, link.mergeable()) {
+        descriptor.write_run(&run, |parts| {
+            let frame: Vec<u8> = parts.iter().flat_map(|part| part.to_vec()).collect();
+            let (virtio, packet) = link.unframe(&frame).unwrap();
+            if refuses(virtio) {
+                return Err(Errno::INVAL);
+            }
+            written.push(packet.to_vec());
+            Ok(frame.len())
+        });
+    }
+    written
+}
+
+#[test]
+fn refused_merged_writes_lose_nothing_and_are_not_tried_again() {
+    let (link, _peer) = socket_link(Framing::Virtio(10));
+    let packets = Flow::new(false, false).pieces(&[1; 450], 100);
+    assert_eq!(write_to(&link, &packets, |_| false).len(), 1);
+
+    assert!(write_to(&link, &packets, |_| true).is_empty());
+    assert_eq!(link.mergeable(), EVERYTHING, "merging was not at fault");
+
+    let lines = count_warnings(|| {
+        for _ in 0..2 {
+            assert_eq!(write_to(&link, &packets, |virtio| virtio != VirtioHeader::NONE), packets);
+        }
+    });
+    assert_eq!(lines, 1);
+    assert_eq!(link.mergeable(), Mergeable { tcp: true, udp: false });
+}
+
+#[test]
+fn each_framing_reads_what_it_writes() {
+    let family = libc::AF_INET6.to_be_bytes();
+    let packet = Flow::new(true, true).packet(b"hello");
+    let framings = [Framing::Bare, Framing::Virtio(12), Framing::Family];
+    for (framing, prefix) in framings.into_iter().zip([&[][..], &[0; 12], &family]) {
+        let (link, peer) = socket_link(framing);
+        let (buffer, ranges) = lay_out(std::slice::from_ref(&packet));
+        link.write(Coalescer::with_capacity(0).runs(&buffer, &ranges, EVERYTHING));
+        let mut frame = vec![0; MAX_FRAME];
+        let length = peer.recv(&mut frame).unwrap();
+        assert_eq!(frame[..length], [prefix, &packet].concat());
+
+        assert_eq!(link.read(&mut frame).unwrap(), None);
+        peer.send(&frame[..length]).unwrap();
+        assert_eq!(link.read(&mut frame).unwrap(), Some(length));
+        assert_eq!(link.unframe(&frame[..length]), Some((VirtioHeader::NONE, &packet[..])));
+    }
+}
+
+#[tokio::test]
+async fn a_full_channel_makes_its_sender_wait() {
+    let (link, channel) = Link::channel().unwrap();
+    let mut queued = 0;
+    while channel.try_send(&[1; 1000]).is_ok() {
+        queued += 1;
+    }
+    assert_eq!(channel.try_send(&[1; 1000]).unwrap_err().kind(), ErrorKind::WouldBlock);
+
+    let mut room = vec![0; MAX_FRAME];
+    let drain = async {
+        tokio::task::yield_now().await;
+        (0..queued).for_each(|_| assert_eq!(link.read(&mut room).unwrap(), Some(1000)));
+    };
+    let (sent, ()) = tokio::join!(channel.send(&[2; 999]), drain);
+    sent.unwrap();
+    assert_eq!(link.read(&mut room).unwrap(), Some(999));
+    assert_eq!(link.read(&mut room).unwrap(), None);
+}
+
+#[tokio::test]
+async fn a_channel_reports_misuse_and_either_ends_going() {
+    let (link, channel) = Link::channel().unwrap();
+    let kind = |outcome: io::Result<usize>| outcome.unwrap_err().kind();
+    assert_eq!(channel.try_send(&[]).unwrap_err().kind(), ErrorKind::InvalidInput);
+    let (buffer, ranges) = lay_out(&[vec![1; 100], vec![2; 10]]);
+    link.write(Coalescer::with_capacity(0).runs(&buffer, &ranges, link.mergeable()));
+    drop(link);
+
+    let mut short = [0; 10];
+    assert_eq!(kind(channel.recv(&mut short).await), ErrorKind::InvalidInput);
+    assert_eq!((channel.recv(&mut short).await.unwrap(), short), (10, [2; 10]));
+    assert_eq!(kind(channel.recv(&mut short).await), ErrorKind::BrokenPipe);
+    assert_eq!(channel.send(&[1]).await.unwrap_err().kind(), ErrorKind::BrokenPipe);
+
+    let (link, channel) = Link::channel().unwrap();
+    drop(channel);
+    assert!(matches!(link.read(&mut [0; 100]), Err(Closed::Gone)));
+}

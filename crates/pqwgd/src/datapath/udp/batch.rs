@@ -1,0 +1,286 @@
+//! Many datagrams in one system call, with their ancillary data: local addresses and segment sizes.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use arrayvec::ArrayVec;
+use libc::{c_int, in_pktinfo, in6_pktinfo, iovec, msghdr, sockaddr_in, sockaddr_in6};
+use pqwg_core::Path;
+use rustix::io::Errno;
+use socket2::SockAddr;
+
+use super::Message;
+
+#[cfg(target_os = "linux")]
+use libc::{mmsghdr, recvmmsg, sendmmsg};
+#[cfg(not(target_os = "linux"))]
+use one_by_one::{mmsghdr, recvmmsg, sendmmsg};
+
+pub(super) const MAX_SENT: usize = 64;
+pub(in crate::datapath) const MAX_RECEIVED: usize = 32;
+
+/// What one slot was filled with.
+#[derive(Clone, Copy, Debug)]
+pub(in crate::datapath) struct Received {
+    pub path: Path,
+    pub length: usize,
+    /// The length of each datagram in it but the last; never 0.
+    pub segment_size: usize,
+}
+
+/// Room for one address and one segment size, aligned as `cmsghdr` needs.
+#[repr(align(8))]
+struct Control([u8; 64]);
+
+/// What a message header points to.
+struct Parts<Address> {
+    address: Address,
+    data: iovec,
+    control: Control,
+}
+
+/// Sends some of `messages`, and says how many.
+pub(super) fn send(socket: BorrowedFd, messages: &[Message]) -> Result<usize, Errno> {
+    let mut parts = ArrayVec::<_, MAX_SENT>::new();
+    parts.extend(messages.iter().take(MAX_SENT).map(|message| {
+        let address = SockAddr::from(message.path.remote);
+        Parts::new(address, message.data.as_ptr().cast_mut(), message.data.len())
+    }));
+    let mut headers = ArrayVec::<_, MAX_SENT>::new();
+    for (parts, message) in parts.iter_mut().zip(messages) {
+        let control_length = parts.control.describe(message);
+        let mut header = parts.header(control_length);
+        header.msg_hdr.msg_name = parts.address.as_ptr().cast_mut().cast();
+        header.msg_hdr.msg_namelen = parts.address.len();
+        headers.push(header);
+    }
+    // SAFETY: each header points into `parts` and `messages`, which stay put until the call returns,
+    // with true lengths. The kernel writes only to the headers.
+    let sent = unsafe { sendmmsg(socket.as_raw_fd(), headers.as_mut_ptr(), headers.len() as _, 0) };
+    usize::try_from(sent).map_err(|_| last_errno())
+}
+
+/// Fills as many `slots` as there are datagrams, or GRO bundles, waiting. `received` describes them.
+pub(in crate::datapath) fn receive<'s>(
+    socket: BorrowedFd,
+    slots: impl Iterator<Item = &'s mut [u8]>,
+    received: &mut ArrayVec<Received, MAX_RECEIVED>,
+) -> io::Result<()> {
+    received.clear();
+    let mut parts = ArrayVec::<Parts<sockaddr_in6>, MAX_RECEIVED>::new();
+    for slot in slots.take(MAX_RECEIVED) {
+        // SAFETY: `sockaddr_in6` is plain data, valid when zeroed.
+        parts.push(Parts::new(unsafe { std::mem::zeroed() }, slot.as_mut_ptr(), slot.len()));
+    }
+    let mut headers = ArrayVec::<_, MAX_RECEIVED>::new();
+    for parts in &mut parts {
+        let mut header = parts.header(size_of::<Control>());
+        header.msg_hdr.msg_name = (&raw mut parts.address).cast();
+        header.msg_hdr.msg_namelen = size_of::<sockaddr_in6>() as _;
+        headers.push(header);
+    }
+    let (fd, no_timeout) = (socket.as_raw_fd(), std::ptr::null_mut());
+    // SAFETY: each header points into `parts` and to a slot that we borrow mutably until we return,
+    // with true lengths.
+    let count = unsafe { recvmmsg(fd, headers.as_mut_ptr(), headers.len() as _, 0, no_timeout) };
+    let Ok(count) = usize::try_from(count) else {
+        return match last_errno() {
+            error @ (Errno::BADF | Errno::NOTSOCK | Errno::PERM | Errno::NOSYS) => {
+                Err(error.into())
+            }
+            // Nothing is waiting, or this is news of an earlier datagram.
+            _ => Ok(()),
+        };
+    };
+    // SAFETY: the kernel filled in these headers, and `parts` is still there.
+    received.extend(headers[..count].iter().map(|header| unsafe { Received::read(header) }));
+    Ok(())
+}
+
+fn last_errno() -> Errno {
+    Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO)
+}
+
+impl<Address> Parts<Address> {
+    fn new(address: Address, data: *mut u8, length: usize) -> Self {
+        Parts {
+            address,
+            data: iovec { iov_base: data.cast(), iov_len: length },
+            control: Control([0; _]),
+        }
+    }
+
+    /// A header that lacks only the address.
+    fn header(&mut self, control_length: usize) -> mmsghdr {
+        // SAFETY: `mmsghdr` is plain data, valid when zeroed.
+        let mut header: mmsghdr = unsafe { std::mem::zeroed() };
+        header.msg_hdr.msg_iov = &raw mut self.data;
+        header.msg_hdr.msg_iovlen = 1;
+        if control_length > 0 {
+            header.msg_hdr.msg_control = (&raw mut self.control).cast();
+            header.msg_hdr.msg_controllen = control_length as _;
+        }
+        header
+    }
+}
+
+impl Control {
+    /// Writes what `message` needs, and returns the length.
+    fn describe(&mut self, message: &Message) -> usize {
+        let mut length = 0;
+        // Only the source is pinned. Routing picks the interface, unless the address needs one.
+        match (message.path.local, message.path.remote) {
+            (Some(IpAddr::V4(local)), SocketAddr::V4(_)) => {
+                let info = in_pktinfo {
+                    ipi_ifindex: 0,
+                    ipi_spec_dst: libc::in_addr { s_addr: local.to_bits().to_be() },
+                    ipi_addr: libc::in_addr { s_addr: 0 },
+                };
+                self.put(&mut length, libc::IPPROTO_IP, libc::IP_PKTINFO, info);
+            }
+            (Some(IpAddr::V6(local)), SocketAddr::V6(_)) => {
+                let is_scoped = local.is_unicast_link_local();
+                let info = in6_pktinfo {
+                    ipi6_addr: libc::in6_addr { s6_addr: local.octets() },
+                    ipi6_ifindex: if is_scoped { message.path.interface } else { 0 },
+                };
+                self.put(&mut length, libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, info);
+            }
+            _ => {}
+        }
+        #[cfg(target_os = "linux")]
+        if let Some(size) = message.segment_size {
+            self.put(&mut length, libc::SOL_UDP, libc::UDP_SEGMENT, size);
+        }
+        length
+    }
+
+    fn put<T: Copy>(&mut self, used: &mut usize, level: c_int, kind: c_int, value: T) {
+        // SAFETY: these two only do arithmetic.
+        let (length, space) =
+            unsafe { (libc::CMSG_LEN(size_of::<T>() as _), libc::CMSG_SPACE(size_of::<T>() as _)) };
+        let header = self.0[*used..][..space as usize].as_mut_ptr().cast::<libc::cmsghdr>();
+        // SAFETY: the slice above has room for a header and a `T`. It is aligned for the header,
+        // because `Control` is and `used` is a sum of `CMSG_SPACE`s.
+        unsafe {
+            (*header).cmsg_len = length as _;
+            (*header).cmsg_level = level;
+            (*header).cmsg_type = kind;
+            libc::CMSG_DATA(header).cast::<T>().write_unaligned(value);
+        }
+        *used += space as usize;
+    }
+}
+
+impl Received {
+    /// # Safety
+    /// The kernel has filled in `header`, whose name is a `sockaddr_in6` and whose pointers are valid.
+    unsafe fn read(header: &mmsghdr) -> Received {
+        let (length, header) = (header.msg_len as usize, &header.msg_hdr);
+        // SAFETY: the caller vouches for the name.
+        let mut path = Path::new(decode_address(unsafe { &*header.msg_name.cast() }));
+        // SAFETY: each of these is the type that its level and kind carry.
+        unsafe {
+            if let Some(info) = find::<in_pktinfo>(header, libc::IPPROTO_IP, libc::IP_PKTINFO) {
+                // Linux names a unicast address even for a broadcast; macOS leaves that field empty.
+                let local = match info.ipi_spec_dst.s_addr {
+                    0 => info.ipi_addr.s_addr,
+                    unicast => unicast,
+                };
+                path = path.via(Ipv4Addr::from(local.to_ne_bytes()).into(), info.ipi_ifindex as _);
+            }
+            if let Some(info) = find::<in6_pktinfo>(header, libc::IPPROTO_IPV6, libc::IPV6_PKTINFO)
+            {
+                path = path.via(info.ipi6_addr.s6_addr.into(), info.ipi6_ifindex);
+            }
+        }
+        #[cfg(target_os = "linux")]
+        // SAFETY: `UDP_GRO` carries an `int`.
+        let segment_size = unsafe { find::<c_int>(header, libc::SOL_UDP, libc::UDP_GRO) };
+        #[cfg(not(target_os = "linux"))]
+        let segment_size = None::<c_int>;
+        Received {
+            path,
+            length,
+            segment_size: segment_size.map_or(length, |size| size as usize).max(1),
+        }
+    }
+}
+
+/// # Safety
+/// `header`'s control data is valid, and any bytes make a valid `T`.
+unsafe fn find<T>(header: &msghdr, level: c_int, kind: c_int) -> Option<T> {
+    // SAFETY: the macros stay inside the control data, and an item is read only if it is whole.
+    unsafe {
+        let mut item = libc::CMSG_FIRSTHDR(header);
+        while !item.is_null() {
+            let is_whole = (*item).cmsg_len >= libc::CMSG_LEN(size_of::<T>() as _) as _;
+            if ((*item).cmsg_level, (*item).cmsg_type) == (level, kind) && is_whole {
+                return Some(libc::CMSG_DATA(item).cast::<T>().read_unaligned());
+            }
+            item = libc::CMSG_NXTHDR(header, item);
+        }
+    }
+    None
+}
+
+fn decode_address(address: &sockaddr_in6) -> SocketAddr {
+    let port = u16::from_be(address.sin6_port);
+    if c_int::from(address.sin6_family) == libc::AF_INET6 {
+        let ip = address.sin6_addr.s6_addr.into();
+        return SocketAddrV6::new(ip, port, 0, address.sin6_scope_id).into();
+    }
+    // SAFETY: `sockaddr_in` is plain data, no larger or more aligned than `sockaddr_in6`.
+    let address = unsafe { &*std::ptr::from_ref(address).cast::<sockaddr_in>() };
+    (address.sin_addr.s_addr.to_ne_bytes(), port).into()
+}
+
+/// Linux's batched calls, for systems without them.
+#[cfg(not(target_os = "linux"))]
+mod one_by_one {
+    use libc::{c_int, c_uint, msghdr};
+
+    #[allow(non_camel_case_types)]
+    pub struct mmsghdr {
+        pub msg_hdr: msghdr,
+        pub msg_len: c_uint,
+    }
+
+    /// # Safety
+    /// `headers` points to `count` headers, each valid for `sendmsg`.
+    pub unsafe fn sendmmsg(fd: c_int, headers: *mut mmsghdr, count: usize, flags: c_int) -> isize {
+        // SAFETY: the caller vouches for the headers.
+        unsafe { each(headers, count, |header| libc::sendmsg(fd, header, flags)) }
+    }
+
+    /// # Safety
+    /// `headers` points to `count` headers, each valid for `recvmsg`.
+    pub unsafe fn recvmmsg(
+        fd: c_int,
+        headers: *mut mmsghdr,
+        count: usize,
+        flags: c_int,
+        _timeout: *mut libc::timespec,
+    ) -> isize {
+        // SAFETY: the caller vouches for the headers.
+        unsafe { each(headers, count, |header| libc::recvmsg(fd, header, flags)) }
+    }
+
+    unsafe fn each(
+        headers: *mut mmsghdr,
+        count: usize,
+        call: impl Fn(&mut msghdr) -> isize,
+    ) -> isize {
+        // SAFETY: both callers pass on their own requirement.
+        let headers = unsafe { std::slice::from_raw_parts_mut(headers, count) };
+        for (done, header) in headers.iter_mut().enumerate() {
+            match call(&mut header.msg_hdr) {
+                ..0 if done == 0 => return -1,
+                ..0 => return done as isize,
+                length => header.msg_len = length as c_uint,
+            }
+        }
+        count as isize
+    }
+}

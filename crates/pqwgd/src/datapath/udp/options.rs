@@ -1,0 +1,98 @@
+//! Socket options, and what each system lacks.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+
+use libc::c_int;
+use socket2::Socket;
+
+/// Absorbs a TCP window that arrives while this thread is not running. More only adds delay.
+const RECEIVE_BUFFER: usize = 4 << 20;
+/// Costs nothing while unused. Datagrams for a dead neighbour count against it until address
+/// resolution gives up, and a hundred of those must leave room for the living.
+const SEND_BUFFER: usize = 32 << 20;
+
+pub(super) fn configure(socket: &Socket, is_ipv6: bool) -> io::Result<()> {
+    socket.set_nonblocking(true)?;
+    if is_ipv6 {
+        socket.set_only_v6(true)?;
+        set(socket, libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, 1)?;
+    } else {
+        set(socket, libc::IPPROTO_IP, libc::IP_PKTINFO, 1)?;
+    }
+    tune(socket, is_ipv6);
+    Ok(())
+}
+
+/// All of this is optional.
+#[cfg(target_os = "linux")]
+fn tune(socket: &Socket, is_ipv6: bool) {
+    // Passing the system's limit takes `CAP_NET_ADMIN`.
+    _ = set(socket, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, RECEIVE_BUFFER as c_int)
+        .or_else(|_| socket.set_recv_buffer_size(RECEIVE_BUFFER));
+    _ = set(socket, libc::SOL_SOCKET, libc::SO_SNDBUFFORCE, SEND_BUFFER as c_int)
+        .or_else(|_| socket.set_send_buffer_size(SEND_BUFFER));
+    _ = set(socket, libc::SOL_UDP, libc::UDP_GRO, 1);
+    if !is_ipv6 {
+        // Like Linux's own WireGuard, let routers fragment: that needs no ICMP to get through.
+        _ = set(socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DONT);
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn tune(socket: &Socket, _is_ipv6: bool) {
+    // macOS refuses a size over its limit, where Linux trims it.
+    let halvings = |size: usize| (0..8).map(move |times| size >> times);
+    halvings(RECEIVE_BUFFER).any(|size| socket.set_recv_buffer_size(size).is_ok());
+    halvings(SEND_BUFFER).any(|size| socket.set_send_buffer_size(size).is_ok());
+}
+
+#[cfg(target_os = "linux")]
+pub(super) fn has_gso(socket: &Socket) -> bool {
+    set(socket, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok()
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn has_gso(_: &Socket) -> bool {
+    false
+}
+
+#[cfg(target_os = "linux")]
+pub(super) fn set_mark(socket: &Socket, mark: u32) -> io::Result<()> {
+    socket.set_mark(mark)
+}
+
+/// Configuration files travel between systems, so a mark is accepted and has no effect.
+#[cfg(not(target_os = "linux"))]
+pub(super) fn set_mark(_: &Socket, _: u32) -> io::Result<()> {
+    Ok(())
+}
+
+/// What the kernel knows of the MTU toward `remote`. Nothing is sent.
+#[cfg(target_os = "linux")]
+pub(super) fn path_mtu(probe: &Socket, remote: SocketAddr) -> Option<usize> {
+    use rustix::net::{connect, connect_unspec, sockopt};
+
+    let mtu = connect(probe, &remote).and_then(|()| match remote {
+        SocketAddr::V4(_) => sockopt::ip_mtu(probe),
+        SocketAddr::V6(_) => sockopt::ipv6_mtu(probe),
+    });
+    // Gives back the port and the source address that connecting chose.
+    _ = connect_unspec(probe);
+    mtu.ok().map(|mtu| mtu as usize)
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn path_mtu(_: &Socket, _: SocketAddr) -> Option<usize> {
+    None
+}
+
+pub(super) fn set(socket: &Socket, level: c_int, option: c_int, value: c_int) -> io::Result<()> {
+    let (pointer, length) = ((&raw const value).cast(), size_of::<c_int>() as libc::socklen_t);
+    // SAFETY: the call reads `length` bytes at `pointer`, which are `value`.
+    match unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, pointer, length) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
