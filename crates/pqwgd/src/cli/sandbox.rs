@@ -68,7 +68,7 @@ mod linux {
         WARNING.call_once(|| tracing::warn!("no seccomp here: system calls are not filtered"));
     }
 
-    /// Nothing here opens a file or socket, starts a thread or program, or signals another process.
+    /// Nothing here opens a file, makes a socket, starts a thread or program, or signals another process.
     const ALLOWED: &[libc::c_long] = &[
         // Packets and log lines.
         libc::SYS_read,
@@ -79,6 +79,10 @@ mod linux {
         libc::SYS_ppoll,
         #[cfg(target_arch = "x86_64")]
         libc::SYS_poll,
+        // The metrics server; `ioctl` has a rule of its own.
+        libc::SYS_accept4,
+        libc::SYS_recvfrom,
+        libc::SYS_sendto,
         // Asking for a path's MTU.
         libc::SYS_connect,
         libc::SYS_getsockopt,
@@ -100,7 +104,6 @@ mod linux {
         libc::SYS_rt_sigprocmask,
         libc::SYS_rt_sigaction,
         libc::SYS_sigaltstack,
-        libc::SYS_sendto,
         libc::SYS_getpid,
         libc::SYS_gettid,
         libc::SYS_close,
@@ -124,6 +127,7 @@ mod linux {
         rules.insert(libc::SYS_mmap, not_executable()?);
         rules.insert(libc::SYS_mprotect, not_executable()?);
         rules.insert(libc::SYS_tgkill, this_process);
+        rules.insert(libc::SYS_ioctl, only_if(1, SeccompCmpOp::Eq, libc::FIONBIO as _)?);
         // `c_long` is narrower than `i64` on 32-bit targets.
         #[allow(clippy::useless_conversion)]
         let rules = rules.into_iter().map(|(call, rule)| (call.into(), rule));
