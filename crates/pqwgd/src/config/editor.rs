@@ -62,9 +62,8 @@ impl Editor {
 
     /// Appends a peer to the main file. A McEliece key gets a file of its own, to be read on demand.
     pub fn add_peer(&mut self, peer: &Peer) -> Result<(), Error> {
-        let unavailable =
-            || Error::new(format!("the key of the peer {} is unavailable", peer.key.fingerprint()));
-        let key = peer.key.load().ok_or_else(unavailable)?;
+        let key =
+            peer.key.load().ok_or_else(|| Error::new("a new peer's public key is unavailable"))?;
         let mut text = Text::from_iter(["\n[Peer]\n"]);
         text.push_list("Name", peer.name.as_deref().map(name_as_value));
         text.push_list("AllowedIPs", &peer.allowed_ips);

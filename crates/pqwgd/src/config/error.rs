@@ -15,7 +15,7 @@ pub struct Error {
 
 impl Error {
     pub(super) fn new(message: impl Into<String>) -> Self {
-        Self { file: None, line: None, message: message.into() }
+        Self { file: None, line: None, message: without_keys(&message.into()) }
     }
 
     /// Says which setting or file the cause is about.
@@ -87,13 +87,29 @@ impl fmt::Display for Inert<'_> {
     }
 }
 
+/// More base64 digits in a row than a word or an address has.
+const KEY_LIKE_RUN: usize = 20;
+
 pub(super) fn is_base64(c: char) -> bool {
     c.is_ascii_alphanumeric() || c == '+' || c == '/'
 }
 
+/// `text` with whatever ends like a key hidden: a long run of base64, then `=`.
+pub(super) fn without_keys(text: &str) -> String {
+    let hide = |piece: &str| {
+        let before =
+            piece.strip_suffix('=').map_or(piece, |digits| digits.trim_end_matches(is_base64));
+        if piece.len() - before.len() > KEY_LIKE_RUN {
+            format!("{before}(hidden)")
+        } else {
+            piece.to_owned()
+        }
+    };
+    text.split_inclusive('=').map(hide).collect()
+}
+
 /// A bad value for an error message, unless it could be part of a key pasted in the wrong place.
 pub(super) fn quote(value: &str) -> String {
-    const KEY_LIKE_RUN: usize = 20;
     const LONGEST_SHOWN: usize = 100;
     let key_like =
         value.contains('=') || value.split(|c| !is_base64(c)).any(|run| run.len() >= KEY_LIKE_RUN);

@@ -6,12 +6,10 @@ use std::path::{Path, PathBuf};
 
 use pqwg_core::{Fingerprint, PeerKey, PresharedKey, PrivateKey, PublicKey, Suite};
 
-use super::error::{Error, is_base64};
+use super::error::Error;
 use super::limits;
 use super::text::{Text, is_blank, read_file};
 
-/// The base64 of 32 bytes.
-const SHORT_KEY_LEN: usize = 44;
 const FILE_HEADER: &str = "pqwg-public-key";
 
 /// Reads a private key, whatever white space has got into it.
@@ -73,9 +71,7 @@ fn suite_named(text: &str) -> Option<Suite> {
 }
 
 fn hint(text: &str, command: &str) -> String {
-    if text.starts_with(['"', '\'', '“', '‘']) {
-        "remove the quotes".to_owned()
-    } else if text.starts_with(['<', '(', '$']) {
+    if text.starts_with(['<', '(', '$']) {
         format!("replace the placeholder with what `{command}` prints")
     } else if text.contains('.') || text.starts_with("/etc/") {
         "for a path, add `File` to the setting's name".to_owned()
@@ -88,12 +84,6 @@ fn hint(text: &str, command: &str) -> String {
 pub(super) fn may_be_public(key: &PrivateKey) -> bool {
     let bytes = key.expose_bytes();
     key.suite() == Suite::WireGuard && (bytes[0] & 7 | (bytes[31] & 0xc0) ^ 0x40) != 0
-}
-
-/// Whether a word has the shape of a private or preshared key.
-pub(super) fn looks_like_key(word: &str) -> bool {
-    let digits = word.rsplit(':').next().and_then(|key| key.strip_suffix('=')).unwrap_or_default();
-    digits.len() >= SHORT_KEY_LEN / 2 && digits.chars().all(is_base64)
 }
 
 /// Reads and checks a whole public key file.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use pqwg_core::{PeerKey, Prefix, PresharedKey, PrivateKey};
 
-use super::error::{Error, Warning};
+use super::error::{Error, Warning, without_keys};
 use super::net::parse_port;
 use super::prefixes::{Holes, drop_repeats};
 use super::syntax::{Item, Key, Lines, Section};
@@ -188,6 +188,9 @@ impl Parser {
     }
 
     fn entry(&mut self, key: Key, value: &str, draft: &mut Draft) -> Result<(), Error> {
+        if value.starts_with(['"', '\'', '“', '‘']) && !key.takes_any_text() {
+            return Err(Error::new("the value is in quotes; remove the quotes"));
+        }
         let word = || Text::squeezed(value);
         let command = || (!value.is_empty()).then(|| value.to_owned());
         self.holds_secrets |= matches!(key, Key::PrivateKey | Key::PresharedKey);
@@ -372,7 +375,7 @@ pub(super) fn path_value(value: &str) -> Result<&str, Error> {
     let path = value.strip_prefix('"').and_then(|path| path.strip_suffix('"')).unwrap_or(value);
     if path.is_empty() {
         Err(Error::new("the path is missing"))
-    } else if keys::looks_like_key(path) {
+    } else if without_keys(path) != path {
         Err(Error::new("this is a key, not a path; remove `File` from the setting's name"))
     } else {
         Ok(path)

@@ -4,8 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use pqwg_core::Suite;
 
-use super::error::{Inert, is_base64};
-use super::keys::looks_like_key;
+use super::error::{Inert, without_keys};
 use super::{Config, Interface, Peer, Table};
 
 /// The normal form, which `pqwgd check` prints. Secrets are hidden, and a post-quantum public key
@@ -37,8 +36,11 @@ fn interface(f: &mut Formatter<'_>, interface: &Interface) -> fmt::Result {
         ("PreDown", &interface.pre_down),
         ("PostDown", &interface.post_down),
     ];
+    // Hooks such as `wg set %i private-key <(echo …)` hold keys too.
     for (key, commands) in hooks {
-        commands.iter().try_for_each(|command| entry(f, key, Some(without_keys(command))))?;
+        commands
+            .iter()
+            .try_for_each(|command| entry(f, key, Some(Inert(&without_keys(command)))))?;
     }
     entry(f, "SaveConfig", interface.save_config.then_some("true"))?;
     entry(f, "KillSwitch", interface.kill_switch.then_some("on"))?;
@@ -77,17 +79,4 @@ pub(super) fn dns(interface: &Interface) -> Option<String> {
             .map(ToString::to_string)
             .chain(interface.dns_search.iter().cloned()),
     )
-}
-
-/// Hooks such as `wg set %i private-key <(echo …)` hold keys too.
-fn without_keys(command: &str) -> String {
-    let mut shown = String::new();
-    for piece in command.split_inclusive('=') {
-        let before = piece.strip_suffix('=').unwrap_or(piece).trim_end_matches(is_base64);
-        shown += &match looks_like_key(&piece[before.len()..]) {
-            true => format!("{}(hidden)", Inert(before)),
-            false => Inert(piece).to_string(),
-        };
-    }
-    shown
 }

@@ -151,3 +151,6 @@ fn save_endpoint(document: &mut Document, block: &Block, old: &Peer, new: &Peer)
         set(document, block, Key::Endpoint, new.endpoint.as_ref());
     }
 }
+
+#[cfg(test)]
+mod tests;

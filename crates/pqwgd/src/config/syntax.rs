@@ -41,6 +41,13 @@ keys! {
 }
 
 impl Key {
+    /// Whether the value is a command, a path or a name, in which any character may stand.
+    pub fn takes_any_text(self) -> bool {
+        use Key::*;
+        matches!(self, PreUp | PostUp | PreDown | PostDown | Include | Name)
+            || self.name().ends_with("File")
+    }
+
     fn find(name: &str) -> Option<Self> {
         let exactly = |name: &str| {
             Self::ALL.iter().copied().find(|key| key.name().eq_ignore_ascii_case(name))
@@ -52,7 +59,7 @@ impl Key {
         let scored = Self::ALL.iter().map(|&key| (edit_distance(name, key.name()), key));
         let (distance, key) = scored.min_by_key(|&(distance, _)| distance)?;
         let ends_alike = |key: &Self| {
-            name.len() > 4 && key.name().to_lowercase().ends_with(&name.to_lowercase())
+            name.len() >= 4 && key.name().to_lowercase().ends_with(&name.to_lowercase())
         };
         (distance <= 1 + name.len() / 5)
             .then_some(key)

@@ -1,0 +1,136 @@
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::time::Duration;
+
+use pqwg_core::{PresharedKey, PrivateKey, PublicKey, Suite};
+
+use super::*;
+
+/// `<N>` stands for the 32-byte key that is all Ns.
+fn fill(text: &str) -> String {
+    (1..=9).fold(text.to_owned(), |text, n| {
+        text.replace(&format!("<{n}>"), &PresharedKey::from_bytes([n; 32]).expose_text())
+    })
+}
+
+fn peer(n: u8) -> Peer {
+    Peer::new(PublicKey::from_bytes(Suite::WireGuard, &[n; 32]).unwrap())
+}
+
+/// Saves a changed `wg0.conf`, the first of `files`, and returns them all as they then are.
+fn saved(files: &[(&str, &str)], change: impl FnOnce(&mut Config)) -> Vec<String> {
+    let folder = tempfile::tempdir().unwrap();
+    files.iter().for_each(|(name, text)| fs::write(folder.path().join(name), fill(text)).unwrap());
+    let path = folder.path().join("wg0.conf");
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o640)).unwrap();
+    let mut live = Config::load(&path).unwrap();
+    change(&mut live);
+    save(&path, &live).unwrap();
+    assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o640);
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), files.len());
+    files.iter().map(|(name, _)| fs::read_to_string(folder.path().join(name)).unwrap()).collect()
+}
+
+const FILE: &str = "\
+# The office.
+[Interface]
+  listenport=1 # opened in the firewall
+PrivateKeyFile = key
+FwMark = 7 # for QoS
+PostUp = true
+
+# Alice.
+[Peer]
+PublicKey = <2>
+AllowedIPs = 10.0.0.0/24
+DisallowedIPs = 10.0.0.128/25
+Endpoint = alice.example:7
+
+[Peer]
+# Bob.
+PublicKey = <3>
+
+# Carol.
+[Peer]
+PublicKey = <4>
+AllowedIPs = 10.4.0.0/24
+AllowedIPs = 10.4.1.0/24
+DisallowedIPs = 10.4.0.1";
+
+#[test]
+fn what_has_not_changed_is_not_touched() {
+    assert_eq!(saved(&[("wg0.conf", FILE), ("key", "<1>")], |_| {})[0], fill(FILE));
+}
+
+#[test]
+fn changes_go_where_the_settings_stood() {
+    let expected = "\
+# The office.
+[Interface]
+  ListenPort = 2 # opened in the firewall
+PrivateKey = <9>
+# for QoS
+PostUp = true
+MTU = 1400
+
+# Alice.
+[Peer]
+PublicKey = <2>
+AllowedIPs = 10.0.0.0/25, 10.9.0.0/16
+DisallowedIPs = 10.0.0.128/25
+Endpoint = alice.example:7
+PresharedKey = <8>
+
+# Carol.
+[Peer]
+PublicKey = <4>
+AllowedIPs = 10.4.0.1/32
+Endpoint = 192.0.2.4:7
+
+[Peer]
+Name = a\\n[Peer] _
+PersistentKeepalive = 25
+PublicKey = <5>
+";
+    for ending in ["\n", "\r\n"] {
+        let files = saved(&[("wg0.conf", &FILE.replace('\n', ending)), ("key", "<1>")], |live| {
+            live.interface.private_keys = vec![PrivateKey::from_bytes(Suite::WireGuard, [9; 32])];
+            (live.interface.listen_port, live.interface.fwmark, live.interface.mtu) =
+                (Some(2), None, Some(1400));
+            live.peers[0].endpoint = "192.0.2.2:7".parse().ok();
+            live.peers[0].preshared_key = Some(PresharedKey::from_bytes([8; 32]));
+            live.peers[0].allowed_ips.push("10.9.0.0/16".parse().unwrap());
+            live.peers[2].endpoint = "192.0.2.4:7".parse().ok();
+            live.peers[2].allowed_ips = vec!["10.4.0.1".parse().unwrap()];
+            live.peers[1] = peer(5);
+            live.peers[1].name = Some("a\n[Peer] #".into());
+            live.peers[1].persistent_keepalive = Some(Duration::from_secs(25));
+        });
+        assert_eq!(files, [fill(expected).replace('\n', ending), fill("<1>")]);
+    }
+}
+
+#[test]
+fn included_peers_stay_in_their_files() {
+    let main = "[Interface]\nPrivateKey = <1>\nInclude = *.peer\n";
+    let files = [
+        ("wg0.conf", main),
+        ("a.peer", "[Peer]\nPublicKey = <2>\n"),
+        ("b.peer", "# Bob.\n[Peer]\nPublicKey = <3>\n"),
+    ];
+    let after = saved(&files, |live| {
+        live.peers.truncate(1);
+        live.peers[0].endpoint = "192.0.2.2:7".parse().ok();
+    });
+    assert_eq!(after, [main, files[1].1, "# Bob.\n"].map(fill));
+}
+
+#[test]
+fn a_file_that_was_broken_meanwhile_is_left_alone() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("wg0.conf");
+    fs::write(&path, "[Interface]\nListenPort = half an edit").unwrap();
+    let error = save(&path, &Config::default()).unwrap_err().to_string();
+    assert!(error.contains("wg0.conf:2: ListenPort"), "{error}");
+    assert_eq!(fs::read_to_string(&path).unwrap(), "[Interface]\nListenPort = half an edit");
+}

@@ -1,0 +1,208 @@
+//! `init`, `peer add` and `peer remove`.
+
+use pqwg_core::{PrivateKey, Suite};
+use pqwgd::config::Config;
+
+use super::*;
+
+/// No real interface has this name, so an edit finds nothing to reload.
+const HUB: &str = "pqwg-test.conf";
+
+fn hub_with(addresses: &str) -> Desk {
+    let desk = Desk::new();
+    desk.succeed(&format!("init {HUB} --address {addresses} --endpoint hub.example:7"));
+    desk
+}
+
+fn add(rest: &str) -> String {
+    format!("peer add --config {HUB} {rest}")
+}
+
+fn remove(rest: &str) -> String {
+    format!("peer remove --config {HUB} {rest}")
+}
+
+fn hub(desk: &Desk) -> Config {
+    Config::load_verified(desk.path(HUB)).unwrap()
+}
+
+/// Read in an empty folder, to show that it needs no other file.
+fn client(text: &str) -> Config {
+    let config = Config::parse(text.as_bytes(), Desk::new().path("")).unwrap();
+    assert_eq!(config.warnings(), []);
+    config
+}
+
+fn address(client: &Config) -> String {
+    client
+        .interface
+        .addresses
+        .iter()
+        .map(|address| address.ip().to_string())
+        .collect::<Vec<_>>()
+        .join(" ")
+}
+
+#[test]
+fn init_writes_a_private_file_and_never_overwrites_one() {
+    let desk = hub_with("10.8.0.0/24");
+    let expected = "[Interface]\nPrivateKey = l3-mlkem768:(hidden)\nListenPort = 7\n\
+                    Address = 10.8.0.1/24\nPublicEndpoint = hub.example:7\n";
+    assert_eq!((hub(&desk).to_string().as_str(), desk.mode(HUB)), (expected, 0o600));
+    let before = desk.read(HUB);
+    desk.fail(&format!("init {HUB} --address 10.9.0.1/24 --endpoint x"), 1, "exists already");
+    assert_eq!(desk.read(HUB), before);
+    desk.fail("init a.conf --address 10.9.0.1 --endpoint x", 2, "such as 10.9.0.1/24");
+    desk.fail("init much-too-long-a-name.conf --address 10.9.0.1/24 --endpoint x", 2, "1 to 15");
+}
+
+#[test]
+fn a_client_and_its_hub_agree_in_every_kind_of_suite() {
+    let desk = hub_with("10.8.0.1/24,fd08::1/64");
+    let original = desk.read(HUB);
+    for (index, suite) in [Suite::L3MlKem768, Suite::WireGuard, Suite::Pqwg].into_iter().enumerate()
+    {
+        let ran = desk.succeed(&add(&format!("{suite}-client --suite {suite}")));
+        assert_eq!(ran.stderr.contains("Generating"), suite.uses_mceliece());
+        let (client, hub) = (client(&ran.stdout), hub(&desk));
+        let (theirs, ours) = (&client.peers[0], &hub.peers[index]);
+        assert_eq!(theirs.key.load(), Some(hub.interface.private_keys[index].public_key()));
+        assert_eq!(ours.key.load(), Some(client.interface.private_keys[0].public_key()));
+        assert!(ours.preshared_key.is_some() && ours.preshared_key == theirs.preshared_key);
+        assert_eq!(address(&client), format!("10.8.0.{0} fd08::{0}", index + 2));
+        assert_eq!(
+            ours.allowed_ips,
+            client.interface.addresses.iter().map(|a| a.network()).collect::<Vec<_>>()
+        );
+        let tail = "AllowedIPs = 10.8.0.0/24, fd08::/64\nEndpoint = hub.example:7\nPersistentKeepalive = 25\n";
+        assert!(client.to_string().ends_with(tail), "{client}");
+        assert!(!desk.read(HUB).contains(&*client.interface.private_keys[0].expose_text()));
+    }
+    assert!(original.lines().all(|line| desk.read(HUB).contains(line)));
+    assert!(desk.read(HUB).len() < 4000, "a McEliece key belongs in a file of its own");
+    desk.succeed(&remove("pqwg-client"));
+    assert_eq!(fs::read_dir(desk.path("pqwg-test.keys")).unwrap().count(), 0);
+}
+
+#[test]
+fn adding_and_removing_restores_the_file_and_keeps_its_mode_and_link() {
+    let desk = hub_with("10.8.0.1/24");
+    let original = (desk.read(HUB) + "\n# Keep this.\n").replace('\n', "\r\n");
+    desk.write("real.conf", &original);
+    desk.set_mode("real.conf", 0o400);
+    fs::remove_file(desk.path(HUB)).unwrap();
+    std::os::unix::fs::symlink("real.conf", desk.path(HUB)).unwrap();
+
+    desk.succeed(&add("Zoë=[Peer]"));
+    assert_eq!(hub(&desk).peers[0].name.as_deref(), Some("Zoë=[Peer]"));
+    assert!(!desk.read("real.conf").replace("\r\n", "").contains('\n'));
+    desk.succeed(&remove("Zoë=[Peer]"));
+    assert_eq!((desk.read("real.conf"), desk.mode("real.conf")), (original, 0o400));
+    assert!(desk.path(HUB).is_symlink());
+}
+
+#[test]
+fn a_refused_edit_changes_nothing() {
+    let desk = hub_with("10.8.0.1/30");
+    let before = desk.read(HUB);
+    let undelivered = desk.with_failing_output(&add("alice --suite wireguard"));
+    assert!(String::from_utf8_lossy(&undelivered.stderr).contains("the peer was not added"));
+    assert_eq!(desk.read(HUB), before);
+
+    desk.succeed(&add("alice"));
+    let before = desk.read(HUB);
+    desk.fail(&add("alice"), 1, "already a peer named alice");
+    desk.fail(&add("bob"), 1, "10.8.0.0/30 has no free address");
+    desk.fail(&add("bob\nPostUp=true"), 2, "control character");
+    desk.fail(&add("bob#2"), 2, "`#`");
+    desk.fail(&add("bob --qr"), 2, "--suite wireguard");
+    desk.fail(&remove("bob"), 1, "no peer is named bob");
+    assert_eq!(desk.read(HUB), before);
+    assert_eq!(fs::read_dir(desk.path("")).unwrap().count(), 1);
+}
+
+#[test]
+fn addresses_avoid_included_peers_and_are_used_again() {
+    let desk = hub_with("10.8.0.2/24");
+    let key = PrivateKey::from_bytes(Suite::default(), [1; 32]).public_key();
+    desk.write(
+        "site.peer",
+        &format!("[Peer]\nPublicKey = {}\nAllowedIPs = 0.0.0.0/0, 10.8.0.0/29\n", key.to_inline()),
+    );
+    desk.write(HUB, &(desk.read(HUB) + "Include = *.peer"));
+    assert_eq!(address(&client(&desk.succeed(&add("alice")).stdout)), "10.8.0.8");
+    desk.succeed(&remove(&key.fingerprint().to_string()));
+    assert_eq!(desk.read("site.peer"), "");
+    assert_eq!(address(&client(&desk.succeed(&add("bob")).stdout)), "10.8.0.1");
+    assert_eq!(address(&client(&desk.succeed(&add("carol")).stdout)), "10.8.0.3");
+}
+
+#[test]
+fn a_client_may_keep_its_private_key() {
+    let desk = hub_with("10.8.0.1/24");
+    desk.write("alice.key", &desk.succeed("genkey --suite l2-mlkem1024").stdout);
+    desk.write("alice.pub", &desk.feed("pubkey", &desk.read("alice.key")).stdout);
+    desk.fail(&add("alice --public-key-file alice.key"), 1, "this is a private key");
+    desk.fail(
+        &add("alice --public-key-file alice.pub --suite pqwg"),
+        1,
+        "this is a l2-mlkem1024 key",
+    );
+
+    let printed = desk
+        .succeed(&add("alice --public-key-file alice.pub --route 0.0.0.0/0 --dns 10.8.0.1"))
+        .stdout;
+    let client = Config::parse(printed.as_bytes(), desk.path("")).unwrap();
+    assert_eq!(hub(&desk).peers[0].key.load(), Some(client.interface.private_keys[0].public_key()));
+    assert!(
+        printed.contains("DNS = 10.8.0.1\n")
+            && printed.contains("AllowedIPs = 10.8.0.0/24, 0.0.0.0/0\n")
+    );
+    desk.fail(&add("bob --public-key-file alice.pub"), 1, "already enrolled, for alice");
+}
+
+#[test]
+fn edits_at_the_same_time_all_arrive() {
+    let desk = &hub_with("10.8.0.1/24");
+    let clients: Vec<Config> = std::thread::scope(|scope| {
+        let adding = |n| {
+            scope.spawn(move || desk.succeed(&add(&format!("peer{n} --suite l1-mlkem768"))).stdout)
+        };
+        let running: Vec<_> = (0..12).map(adding).collect();
+        running.into_iter().map(|thread| client(&thread.join().unwrap())).collect()
+    });
+    let hub = hub(desk);
+    assert_eq!(
+        (hub.peers.len(), hub.interface.private_keys.len(), hub.warnings()),
+        (12, 2, &[][..])
+    );
+    let hub_key = hub.interface.private_keys[1].public_key();
+    assert!(
+        clients.iter().all(|client| client.peers[0].key.fingerprint() == hub_key.fingerprint())
+    );
+}
+
+#[test]
+fn a_phone_gets_only_stock_settings_and_the_code_for_them() {
+    let ran = hub_with("10.8.0.1/24").succeed(&add("phone --suite wireguard --qr"));
+    let keys: Vec<&str> =
+        ran.stdout.lines().filter_map(|line| Some(line.split_once(" = ")?.0)).collect();
+    let stock = [
+        "PrivateKey",
+        "Address",
+        "Endpoint",
+        "AllowedIPs",
+        "PersistentKeepalive",
+        "PresharedKey",
+        "PublicKey",
+    ];
+    assert_eq!(keys, stock);
+
+    let code =
+        qrcode::QrCode::with_error_correction_level(&ran.stdout, qrcode::EcLevel::L).unwrap();
+    let drawing: Vec<Vec<char>> = ran.stderr.lines().map(|line| line.chars().collect()).collect();
+    for (y, x) in (0..code.width()).flat_map(|y| (0..code.width()).map(move |x| (y, x))) {
+        let is_light = ["█▀", "█▄"][y % 2].contains(drawing[2 + y / 2][4 + x]);
+        assert_eq!(is_light, code[(x, y)] == qrcode::Color::Light);
+    }
+}
