@@ -57,11 +57,7 @@ pub(crate) struct Lanes<const N: usize> {
 impl<const N: usize> Lanes<N> {
     #[inline(always)]
     fn new() -> Self {
-        Lanes {
-            block: [0; N],
-            counter_low: [0; N],
-            counter_high: [0; N],
-        }
+        Lanes { block: [0; N], counter_low: [0; N], counter_high: [0; N] }
     }
 
     #[inline(always)]

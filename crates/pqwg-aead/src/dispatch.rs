@@ -126,8 +126,5 @@ pub(crate) fn agrees_with_library(
 
 fn numbered(buffers: &mut [Vec<u8>]) -> Vec<Packet<'_>> {
     // The counters cross from one half of the nonce into the other.
-    (0x0123_4567_ffff_fff8..)
-        .zip(buffers)
-        .map(|(counter, data)| Packet { counter, data })
-        .collect()
+    (0x0123_4567_ffff_fff8..).zip(buffers).map(|(counter, data)| Packet { counter, data }).collect()
 }

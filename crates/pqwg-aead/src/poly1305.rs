@@ -22,11 +22,7 @@ impl Poly1305 {
     pub(crate) fn new(key: &OneTimeKey) -> Poly1305 {
         let (halves, _) = key.as_chunks();
         let r = u128::from_le_bytes(halves[0]) & 0x0fff_fffc_0fff_fffc_0fff_fffc_0fff_ffff;
-        Poly1305 {
-            h: [0; 3],
-            r: [r as u64, (r >> 64) as u64],
-            s: u128::from_le_bytes(halves[1]),
-        }
+        Poly1305 { h: [0; 3], r: [r as u64, (r >> 64) as u64], s: u128::from_le_bytes(halves[1]) }
     }
 
     /// What stands for `r[1]` in products that reach 2^128: as 2^130 = 5 modulo the prime,
@@ -78,11 +74,7 @@ impl Poly1305 {
 
         let above_130 = (d2 >> 2).wrapping_mul(5);
         let (low, carry) = join(d0 as u64, d1 as u64).overflowing_add(above_130.into());
-        self.h = [
-            low as u64,
-            (low >> 64) as u64,
-            (d2 & 3).wrapping_add(carry.into()),
-        ];
+        self.h = [low as u64, (low >> 64) as u64, (d2 & 3).wrapping_add(carry.into())];
     }
 }
 

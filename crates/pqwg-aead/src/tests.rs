@@ -22,13 +22,9 @@ enum Subject {
 
 impl Subject {
     fn all() -> impl Iterator<Item = Subject> {
-        [
-            Subject::PublicInterface,
-            Subject::ModelledAvx512,
-            Subject::Portable,
-        ]
-        .into_iter()
-        .chain(Backend::supported().map(Subject::Backend))
+        [Subject::PublicInterface, Subject::ModelledAvx512, Subject::Portable]
+            .into_iter()
+            .chain(Backend::supported().map(Subject::Backend))
     }
 
     fn name(self) -> &'static str {
@@ -44,8 +40,8 @@ impl Subject {
         match self {
             Subject::PublicInterface => key.seal(packets),
             Subject::Backend(backend) => backend.seal(key, packets),
-            Subject::ModelledAvx512 => batch::seal(Wide(Model), &key.bytes, packets),
-            Subject::Portable => batch::seal::<3>(Portable, &key.bytes, packets),
+            Subject::ModelledAvx512 => seal_on(Wide(Model), key, packets),
+            Subject::Portable => seal_on::<3>(Portable, key, packets),
         }
     }
 
@@ -53,10 +49,19 @@ impl Subject {
         match self {
             Subject::PublicInterface => key.open(packets),
             Subject::Backend(backend) => backend.open(key, packets),
-            Subject::ModelledAvx512 => batch::open(Wide(Model), &key.bytes, packets),
-            Subject::Portable => batch::open::<3>(Portable, &key.bytes, packets),
+            Subject::ModelledAvx512 => open_on(Wide(Model), key, packets),
+            Subject::Portable => open_on::<3>(Portable, key, packets),
         }
     }
+}
+
+// Functions of their own, so that their inlined frames don't count against the other subjects.
+fn seal_on<const N: usize>(kernel: impl Kernel<N>, key: &Key, packets: &mut [Packet<'_>]) {
+    batch::seal(kernel, &key.bytes, packets);
+}
+
+fn open_on<const N: usize>(kernel: impl Kernel<N>, key: &Key, packets: &mut [Packet<'_>]) -> u64 {
+    batch::open(kernel, &key.bytes, packets)
 }
 
 /// Counters and data, each packet in an allocation of its own so that valgrind sees overruns.
@@ -69,33 +74,18 @@ impl Batch {
             seed = seed.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
             seed.rotate_left(8)
         };
-        let packet = |&len| {
-            (
-                random(),
-                (0..len + TAG_LEN).map(|_| random() as u8).collect(),
-            )
-        };
+        let packet = |&len| (random(), (0..len + TAG_LEN).map(|_| random() as u8).collect());
         Batch(lengths.iter().map(packet).collect())
     }
 
     fn packets(&mut self) -> Vec<Packet<'_>> {
-        self.0
-            .iter_mut()
-            .map(|(counter, data)| Packet {
-                counter: *counter,
-                data,
-            })
-            .collect()
+        self.0.iter_mut().map(|(counter, data)| Packet { counter: *counter, data }).collect()
     }
 }
 
 /// Seals `plain`, lets `tamper` at the result, and opens it, with every subject.
 fn check(key: &Key, plain: &Batch, tamper: impl FnOnce(&mut Batch)) {
-    let lengths: Vec<usize> = plain
-        .0
-        .iter()
-        .map(|(_, data)| data.len() - TAG_LEN)
-        .collect();
+    let lengths: Vec<usize> = plain.0.iter().map(|(_, data)| data.len() - TAG_LEN).collect();
     let mut sealed = plain.clone();
     key.library.seal(&mut sealed.packets());
     let mut received = sealed.clone();
@@ -160,12 +150,8 @@ fn a_forgery_in_any_lane_is_refused_alone() {
     for len in [64, 1420] {
         let plain = Batch::new(&[len; MAX_BATCH], 4);
         for lane in 0..MAX_BATCH {
-            check(&key(), &plain, |batch| {
-                batch.0[lane].1[len + lane % TAG_LEN] ^= 1
-            });
-            check(&key(), &plain, |batch| {
-                batch.0[lane].1[lane * len / 64] ^= 0x80
-            });
+            check(&key(), &plain, |batch| batch.0[lane].1[len + lane % TAG_LEN] ^= 1);
+            check(&key(), &plain, |batch| batch.0[lane].1[lane * len / 64] ^= 0x80);
             check(&key(), &plain, |batch| batch.0[lane].0 ^= 1 << lane);
         }
     }
@@ -186,9 +172,7 @@ fn every_bit_of_the_tag_counts() {
 fn packets_shorter_than_a_tag_are_refused() {
     for len in [0, 1420] {
         for kept in 0..TAG_LEN {
-            check(&key(), &Batch::new(&[len; TAG_LEN], 6), |batch| {
-                batch.0[kept].1.truncate(kept)
-            });
+            check(&key(), &Batch::new(&[len; TAG_LEN], 6), |batch| batch.0[kept].1.truncate(kept));
         }
     }
 }
@@ -241,10 +225,7 @@ fn poly1305_reduces_fully_around_the_prime() {
     for below in 0..=20u128 {
         let lengths_block = 32 << 64;
         let block = (u128::MAX - lengths_block) - below;
-        check_poly1305(
-            &key,
-            &mut [block.to_le_bytes(), 6u128.to_le_bytes()].concat(),
-        );
+        check_poly1305(&key, &mut [block.to_le_bytes(), 6u128.to_le_bytes()].concat());
     }
     check_poly1305(&[0xff; 32], &mut vec![0xff; 4096]);
 }
@@ -294,13 +275,8 @@ fn the_self_check_catches_a_broken_kernel() {
     let seal = |key: &Key, packets: &mut [Packet<'_>]| Subject::Portable.seal(key, packets);
     let open = |key: &Key, packets: &mut [Packet<'_>]| Subject::Portable.open(key, packets);
     assert!(agrees_with_library(seal, open));
-    assert!(!agrees_with_library(
-        |key, packets| seal(key, &mut packets[..16]),
-        open
-    ));
-    assert!(!agrees_with_library(seal, |key, packets| open(
-        key, packets
-    ) | 1 << 5));
+    assert!(!agrees_with_library(|key, packets| seal(key, &mut packets[..16]), open));
+    assert!(!agrees_with_library(seal, |key, packets| open(key, packets) | 1 << 5));
     assert!(!agrees_with_library(seal, |key, packets| {
         let authentic = open(key, packets);
         packets[17].data[0] ^= 1;
@@ -318,8 +294,5 @@ fn a_small_stack_is_enough() {
 #[test]
 #[should_panic(expected = "no room for its tag")]
 fn sealing_needs_room_for_the_tag() {
-    key().seal(&mut [Packet {
-        counter: 0,
-        data: &mut [0; TAG_LEN - 1],
-    }]);
+    key().seal(&mut [Packet { counter: 0, data: &mut [0; TAG_LEN - 1] }]);
 }

@@ -16,7 +16,7 @@ use crate::poly1305::Poly1305;
 const LANES: usize = 8;
 
 /// The mean packet length from which the pipeline is faster, as measured on Zen 3.
-const PIPELINE_FROM: usize = 272;
+const PIPELINE_FROM: usize = 192;
 
 /// Proof that the CPU has AVX2 and BMI2.
 #[derive(Clone, Copy)]
@@ -97,10 +97,7 @@ impl Cipher {
         for (word, bytes) in state[4..].iter_mut().zip(key.as_chunks().0) {
             *word = _mm256_set1_epi32(i32::from_le_bytes(*bytes));
         }
-        Cipher {
-            state,
-            scratch: rounds::Scratch::new(),
-        }
+        Cipher { state, scratch: rounds::Scratch::new() }
     }
 
     /// Computes the eight blocks. Meanwhile `mac` absorbs what it can from the front of `text`.

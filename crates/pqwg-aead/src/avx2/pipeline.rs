@@ -47,9 +47,7 @@ pub(super) fn open(key: &[u8; 32], packets: &mut [Packet<'_>]) -> u64 {
             return authentic;
         }
         pipeline.step(
-            verified
-                .take()
-                .map_or((0, &mut []), |packet| (packet.counter, packet.text_mut())),
+            verified.take().map_or((0, &mut []), |packet| (packet.counter, packet.text_mut())),
             next.as_ref().map_or(0, |(_, packet)| packet.counter),
             keyed.as_ref().map_or(&[], |(_, packet)| packet.text()),
         );
@@ -95,8 +93,7 @@ impl Pipeline {
         self.cipher.state[12] = blocks;
         self.cipher.state[14] = _mm256_blend_epi32::<1>(nonce[0], key_nonce[0]);
         self.cipher.state[15] = _mm256_blend_epi32::<1>(nonce[1], key_nonce[1]);
-        self.cipher
-            .keystream(&mut self.stream, &mut mac, &mut unabsorbed);
+        self.cipher.keystream(&mut self.stream, &mut mac, &mut unabsorbed);
         self.one_time_key = self.stream.one_time_key(0);
         let (first, rest) = text.split_at_mut(text.len().min((LANES - 1) * BLOCK_LEN));
         xor(first, &self.stream.0[1..]);
@@ -105,8 +102,7 @@ impl Pipeline {
         for chunk in rest.chunks_mut(LANES * BLOCK_LEN) {
             blocks = _mm256_add_epi32(blocks, _mm256_set1_epi32(LANES as i32));
             self.cipher.state[12] = blocks;
-            self.cipher
-                .keystream(&mut self.stream, &mut mac, &mut unabsorbed);
+            self.cipher.keystream(&mut self.stream, &mut mac, &mut unabsorbed);
             xor(chunk, &self.stream.0);
         }
         self.tag = mac.finish(unabsorbed, ciphertext.len());
@@ -124,10 +120,7 @@ impl Drop for Pipeline {
 #[inline]
 #[target_feature(enable = "avx2")]
 fn broadcast(counter: u64) -> [__m256i; 2] {
-    [
-        _mm256_set1_epi32(counter as i32),
-        _mm256_set1_epi32((counter >> 32) as i32),
-    ]
+    [_mm256_set1_epi32(counter as i32), _mm256_set1_epi32((counter >> 32) as i32)]
 }
 
 #[inline(always)]

@@ -28,11 +28,7 @@ pub(super) struct Scratch {
 impl Scratch {
     #[inline]
     pub(super) fn new() -> Scratch {
-        Scratch {
-            parked: [[0; 8]; 4],
-            rotate: const { [rotation(2), rotation(1)] },
-            r: [0; 3],
-        }
+        Scratch { parked: [[0; 8]; 4], rotate: const { [rotation(2), rotation(1)] }, r: [0; 3] }
     }
 }
 

@@ -31,10 +31,7 @@ pub(super) fn tags<I: Instructions>(
         [r[group][0][lane], r[group][1][lane]] = Poly1305::new(key).r;
         longest = longest.max(packet.text().len());
     }
-    let mut groups = [
-        Group::new(cpu, &r[0], &texts[0]),
-        Group::new(cpu, &r[1], &texts[1]),
-    ];
+    let mut groups = [Group::new(cpu, &r[0], &texts[0]), Group::new(cpu, &r[1], &texts[1])];
     wipe(r.as_flattened_mut());
 
     let mut blocks = [[[cpu.splat64(0); 2]; BLOCKS_PER_LOAD]; 2];
@@ -56,10 +53,7 @@ pub(super) fn tags<I: Instructions>(
         }
         for (lane, key) in keys.iter().skip(g * WIDTH).take(WIDTH).enumerate() {
             let mut mac = Poly1305::new(key);
-            mac.h = to_words(
-                h.each_ref()
-                    .map(|limb| u64::from_le_bytes(limb.as_chunks().0[lane])),
-            );
+            mac.h = to_words(h.each_ref().map(|limb| u64::from_le_bytes(limb.as_chunks().0[lane])));
             tags[g * WIDTH + lane] = mac.finish(&[], texts[g][lane].len());
         }
         wipe(h.as_flattened_mut());
@@ -84,10 +78,7 @@ impl<I: Instructions> Group<I> {
         Group {
             h: [zero; 3],
             r,
-            folded: [
-                cpu.madd_low(zero, r[1], twenty),
-                cpu.madd_low(zero, r[2], twenty),
-            ],
+            folded: [cpu.madd_low(zero, r[1], twenty), cpu.madd_low(zero, r[2], twenty)],
             lengths: cpu.load64(&texts.map(|text| text.len() as u64)),
         }
     }
@@ -115,18 +106,9 @@ impl<I: Instructions> Group<I> {
 
         // Every column carries into the next at once, and the last into the first, times 5.
         let (low_44, low_42) = (cpu.splat64(LOW_44), cpu.splat64(LOW_42));
-        let c0 = cpu.add64(
-            cpu.shift_right64::<44>(low[0]),
-            cpu.shift_left64::<8>(high[0]),
-        );
-        let c1 = cpu.add64(
-            cpu.shift_right64::<44>(low[1]),
-            cpu.shift_left64::<8>(high[1]),
-        );
-        let c2 = cpu.add64(
-            cpu.shift_right64::<42>(low[2]),
-            cpu.shift_left64::<10>(high[2]),
-        );
+        let c0 = cpu.add64(cpu.shift_right64::<44>(low[0]), cpu.shift_left64::<8>(high[0]));
+        let c1 = cpu.add64(cpu.shift_right64::<44>(low[1]), cpu.shift_left64::<8>(high[1]));
+        let c2 = cpu.add64(cpu.shift_right64::<42>(low[2]), cpu.shift_left64::<10>(high[2]));
         let c2 = cpu.add64(c2, cpu.shift_left64::<2>(c2));
         let d0 = cpu.add64(cpu.and(low[0], low_44), c2);
         let d1 = cpu.add64(cpu.and(low[1], low_44), c0);
@@ -186,9 +168,5 @@ fn to_limbs<I: Instructions>(cpu: I, [low, high]: [I::Vector; 2]) -> [I::Vector;
 fn to_words([h0, h1, h2]: [u64; 3]) -> [u64; 3] {
     let below = u128::from(h0).wrapping_add(u128::from(h1) << 44);
     let (low, carry) = below.overflowing_add(join(0, h2 << 24));
-    [
-        low as u64,
-        (low >> 64) as u64,
-        (h2 >> 40).wrapping_add(carry.into()),
-    ]
+    [low as u64, (low >> 64) as u64, (h2 >> 40).wrapping_add(carry.into())]
 }
