@@ -1,13 +1,50 @@
-//! The WireGuard and post-quantum WireGuard protocols, without I/O.
+//! WireGuard and post-quantum WireGuard, without I/O.
+//!
+//! A [`Device`] is one interface with many peers, each in the [`Suite`] of its key. It opens no
+//! socket or file, reads no clock and starts no thread to do its work: you give it packets,
+//! datagrams and the time, and it fills an [`Output`] with what to send. For a whole tunnel on
+//! tokio, see the `pqwgd` crate.
+//!
+//! This code has not been audited.
+//!
+//! # Example
+//!
+//! Two peers, connected in memory:
+//!
+//! ```
+#![doc = include_str!("../examples/in_memory.rs")]
+//! ```
 #![forbid(unsafe_code)]
-#![allow(dead_code, unused_imports)]
 
+mod admission;
+mod change;
+mod cookie;
+mod counters;
 mod crypto;
+mod device;
+mod directory;
+mod event;
+mod handshake;
+mod ip;
 mod keys;
+mod limits;
+mod output;
+mod peer;
 mod prefix;
+mod replay;
+mod routes;
+mod schedule;
+mod session;
 mod suite;
+mod time;
 mod wire;
 
+pub use change::{Change, ConfigError, PeerConfig};
+pub use counters::{Counters, DropCause, Outcome};
+pub use device::{Device, PeerStatus, Sealer};
+pub use event::{Event, Failure};
 pub use keys::{Fingerprint, KeyError, PeerKey, PresharedKey, PrivateKey, PublicKey, SecretText};
+pub use output::{Output, Path, Transmit};
 pub use prefix::{Prefix, PrefixError};
 pub use suite::Suite;
+pub use time::Now;

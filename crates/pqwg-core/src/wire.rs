@@ -97,11 +97,29 @@ impl Layout {
 
 /// A datagram of a known type and the right length. Nothing in it is authenticated yet.
 pub enum Datagram<'a> {
+    Transport { receiver: Sid, counter: u64 },
+    Handshake(Handshake<'a>),
+}
+
+pub enum Handshake<'a> {
     InitHello { sid_i: Sid, part: Part<'a> },
     RespHello { sid_r: Sid, sid_i: Sid, part: Part<'a> },
-    InitConf { suite: Suite, sid_i: Sid, sid_r: Sid, tag: Tag, macs: Macs<'a> },
-    CookieReply { receiver: Sid, nonce: [u8; 24], sealed: [u8; 32] },
-    Transport { receiver: Sid, counter: u64 },
+    InitConf(InitConf<'a>),
+    CookieReply(CookieReply),
+}
+
+pub struct InitConf<'a> {
+    pub suite: Suite,
+    pub sid_i: Sid,
+    pub sid_r: Sid,
+    pub tag: Tag,
+    pub macs: Macs<'a>,
+}
+
+pub struct CookieReply {
+    pub receiver: Sid,
+    pub nonce: [u8; 24],
+    pub sealed: [u8; 32],
 }
 
 /// One datagram's share of an InitHello or a RespHello.
@@ -114,39 +132,46 @@ pub struct Part<'a> {
 }
 
 impl<'a> Datagram<'a> {
+    #[inline]
     pub fn parse(bytes: &'a [u8]) -> Option<Datagram<'a>> {
+        if field(bytes, 0)? == [TRANSPORT, 0, 0, 0] && bytes.len() >= TRANSPORT_OVERHEAD {
+            let (receiver, counter) = (field(bytes, 4)?, u64::from_le_bytes(field(bytes, 8)?));
+            return Some(Datagram::Transport { receiver, counter });
+        }
+        Handshake::parse(bytes).map(Datagram::Handshake)
+    }
+}
+
+impl<'a> Handshake<'a> {
+    fn parse(bytes: &'a [u8]) -> Option<Handshake<'a>> {
         let init_hello = |suite, index| {
             let part = Part::parse(Hello::Init, suite, index, bytes)?;
-            Some(Datagram::InitHello { sid_i: field(bytes, 4)?, part })
+            Some(Handshake::InitHello { sid_i: field(bytes, 4)?, part })
         };
         let resp_hello = |suite, index| {
             let part = Part::parse(Hello::Resp, suite, index, bytes)?;
-            Some(Datagram::RespHello { sid_r: field(bytes, 4)?, sid_i: field(bytes, 8)?, part })
+            Some(Handshake::RespHello { sid_r: field(bytes, 4)?, sid_i: field(bytes, 8)?, part })
         };
         match field(bytes, 0)? {
-            [TRANSPORT, 0, 0, 0] if bytes.len() >= TRANSPORT_OVERHEAD => {
-                Some(Datagram::Transport {
-                    receiver: field(bytes, 4)?,
-                    counter: u64::from_le_bytes(field(bytes, 8)?),
-                })
-            }
             [WIREGUARD_INIT_HELLO, 0, 0, 0] => init_hello(Suite::WireGuard, 0),
             [WIREGUARD_RESP_HELLO, 0, 0, 0] => resp_hello(Suite::WireGuard, 0),
             [INIT_HELLO, number, index, 0] => init_hello(Suite::from_number(number)?, index),
             [RESP_HELLO, number, index, 0] => resp_hello(Suite::from_number(number)?, index),
-            [INIT_CONF, number, 0, 0] if bytes.len() == INIT_CONF_LEN => Some(Datagram::InitConf {
-                suite: Suite::from_number(number)?,
-                sid_i: field(bytes, 4)?,
-                sid_r: field(bytes, 8)?,
-                tag: field(bytes, 12)?,
-                macs: Macs(bytes),
-            }),
+            [INIT_CONF, number, 0, 0] if bytes.len() == INIT_CONF_LEN => {
+                Some(Handshake::InitConf(InitConf {
+                    suite: Suite::from_number(number)?,
+                    sid_i: field(bytes, 4)?,
+                    sid_r: field(bytes, 8)?,
+                    tag: field(bytes, 12)?,
+                    macs: Macs(bytes),
+                }))
+            }
             [COOKIE_REPLY, 0, 0, 0] if bytes.len() == COOKIE_REPLY_LEN => {
-                Some(Datagram::CookieReply {
+                Some(Handshake::CookieReply(CookieReply {
                     receiver: field(bytes, 4)?,
                     nonce: field(bytes, 8)?,
                     sealed: field(bytes, 32)?,
-                })
+                }))
             }
             _ => None,
         }
@@ -226,8 +251,10 @@ pub fn init_conf(
     Some(datagram)
 }
 
-pub fn cookie_reply(receiver: Sid, nonce: &[u8; 24], sealed: &[u8; 32]) -> Vec<u8> {
-    [&[COOKIE_REPLY, 0, 0, 0][..], &receiver, nonce, sealed].concat()
+impl CookieReply {
+    pub fn to_bytes(&self) -> Vec<u8> {
+        [&[COOKIE_REPLY, 0, 0, 0][..], &self.receiver, &self.nonce, &self.sealed].concat()
+    }
 }
 
 pub fn write_transport_header(header: &mut [u8], receiver: Sid, counter: u64) {

@@ -6,12 +6,13 @@ use super::mlkem::{self, MlKem};
 /// Both results of `Encaps`.
 pub struct Encapsulation {
     pub ciphertext: Vec<u8>,
-    pub shared: Secret,
+    /// Boxed, so that moving it out of a long-lived place leaves no copy there.
+    pub shared: Box<Secret>,
 }
 
 impl Encapsulation {
     pub fn new(ciphertext: &[u8], shared: &[u8; 32]) -> Encapsulation {
-        Encapsulation { ciphertext: ciphertext.to_vec(), shared: Secret::new(*shared) }
+        Encapsulation { ciphertext: ciphertext.to_vec(), shared: Box::new(Secret::new(*shared)) }
     }
 }
 

@@ -1,0 +1,87 @@
+//! What stands between an InitHello with a valid mac1 and public-key work: cookies, reassembly
+//! and a fair queue. All of it is bounded, and none of it knows any peer.
+
+mod queue;
+mod reassembly;
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+pub use queue::{Flow, Waiting};
+pub use reassembly::Assembly;
+
+use self::{queue::FairQueue, reassembly::Pool};
+use crate::Path;
+use crate::cookie::CookieIssuer;
+use crate::counters::Tally;
+use crate::limits::LOAD_LINGERS;
+use crate::time::{Moment, earliest};
+use crate::wire::{Part, Sid};
+
+/// The unit of fairness: an IPv4 address, or an IPv6 /64.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Origin(IpAddr);
+
+impl From<SocketAddr> for Origin {
+    fn from(source: SocketAddr) -> Origin {
+        Origin(match source.ip().to_canonical() {
+            IpAddr::V6(v6) => (v6 & Ipv6Addr::from(u128::MAX << 64)).into(),
+            v4 => v4,
+        })
+    }
+}
+
+#[derive(Default)]
+pub struct Admission {
+    pub cookies: CookieIssuer,
+    pool: Pool,
+    queue: FairQueue,
+    loaded_until: Moment,
+}
+
+impl Admission {
+    /// True while the queue or the pool is half full, and for a second after.
+    pub fn is_under_load(&mut self, now: Moment) -> bool {
+        if self.pool.is_half_full() || self.queue.is_half_full() {
+            self.loaded_until = now + LOAD_LINGERS;
+        }
+        now < self.loaded_until
+    }
+
+    /// Takes one datagram. True if that gives `next` something new to serve.
+    pub fn admit(
+        &mut self,
+        path: Path,
+        sid_i: Sid,
+        part: &Part,
+        has_cookie: bool,
+        now: Moment,
+        tally: &Tally,
+    ) -> bool {
+        let under_load = self.is_under_load(now);
+        let Some(body) = self.pool.add(path.remote, sid_i, part, under_load, now, tally) else {
+            return false;
+        };
+        let flow = Flow { origin: path.remote.into(), has_cookie };
+        self.queue.push(Waiting { flow, path, suite: part.suite, sid_i, body, arrived: now }, tally)
+    }
+
+    pub fn next(&mut self, now: Moment, tally: &Tally) -> Option<Waiting> {
+        let under_load = self.is_under_load(now);
+        self.queue.pop(under_load, now, tally)
+    }
+
+    /// The work done for one of `flow`'s messages led to a session. True if others wait.
+    pub fn refund(&mut self, flow: Flow) -> bool {
+        self.queue.refund(flow)
+    }
+
+    /// Frees what has waited too long. True if the queue should be served again.
+    pub fn expire(&mut self, now: Moment, tally: &Tally) -> bool {
+        self.pool.expire(now, tally);
+        self.queue.resume(now)
+    }
+
+    pub fn deadline(&self) -> Option<Moment> {
+        earliest([self.pool.deadline(), self.queue.paused_until()])
+    }
+}

@@ -1,0 +1,136 @@
+//! Puts messages together from their datagrams.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::SocketAddr;
+
+use super::Origin;
+use crate::counters::Tally;
+use crate::limits::REASSEMBLY_TIMEOUT;
+use crate::time::Moment;
+use crate::wire::{Part, Sid};
+use crate::{DropCause, Suite};
+
+const SLOTS: usize = 1024;
+const SLOTS_PER_ORIGIN_UNDER_LOAD: usize = 16;
+
+/// One message's datagrams so far. All must be of the same message type and suite.
+#[derive(Default)]
+pub struct Assembly {
+    body: Vec<u8>,
+    /// Bit `i` is set once datagram `i` has come.
+    present: u8,
+}
+
+impl Assembly {
+    /// Returns the body when `part` completes it. The first copy of an index wins.
+    pub fn add(&mut self, part: &Part) -> Option<Vec<u8>> {
+        if self.present >> part.index & 1 == 1 {
+            return None;
+        }
+        self.present |= 1 << part.index;
+        self.body.resize(part.layout.body_len, 0);
+        self.body[part.index * part.layout.capacity()..][..part.body.len()]
+            .copy_from_slice(part.body);
+        let complete = self.present.count_ones() as usize == part.layout.datagram_count();
+        complete.then(|| std::mem::take(self).body)
+    }
+}
+
+type Message = (SocketAddr, Suite, Sid);
+/// Numbers slots from the oldest.
+type Serial = u64;
+
+struct Slot {
+    message: Message,
+    expires: Moment,
+    assembly: Assembly,
+}
+
+/// The incomplete InitHellos of all sources.
+#[derive(Default)]
+pub struct Pool {
+    slots: BTreeMap<Serial, Slot>,
+    by_message: HashMap<Message, Serial>,
+    by_origin: BTreeSet<(Origin, Serial)>,
+    next_serial: Serial,
+}
+
+impl Pool {
+    pub fn is_half_full(&self) -> bool {
+        self.slots.len() >= SLOTS / 2
+    }
+
+    pub fn add(
+        &mut self,
+        source: SocketAddr,
+        sid_i: Sid,
+        part: &Part,
+        under_load: bool,
+        now: Moment,
+        tally: &Tally,
+    ) -> Option<Vec<u8>> {
+        if part.layout.datagram_count() == 1 {
+            return Some(part.body.to_vec());
+        }
+        self.expire(now, tally);
+        let message = (source, part.suite, sid_i);
+        let serial = match self.by_message.get(&message) {
+            Some(&serial) => serial,
+            None => {
+                self.make_room(source.into(), under_load, tally);
+                self.occupy(message, now)
+            }
+        };
+        let body = self.slots.get_mut(&serial)?.assembly.add(part)?;
+        self.free(serial);
+        Some(body)
+    }
+
+    pub fn expire(&mut self, now: Moment, tally: &Tally) {
+        while self.deadline().is_some_and(|expires| expires <= now) {
+            self.evict_oldest(tally);
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Moment> {
+        Some(self.slots.first_key_value()?.1.expires)
+    }
+
+    fn make_room(&mut self, origin: Origin, under_load: bool, tally: &Tally) {
+        if under_load {
+            let newest_first = self.by_origin.range((origin, 0)..=(origin, Serial::MAX)).rev();
+            let excess: Vec<Serial> =
+                newest_first.skip(SLOTS_PER_ORIGIN_UNDER_LOAD - 1).map(|entry| entry.1).collect();
+            tally.dropped(DropCause::Incomplete, excess.len());
+            excess.into_iter().for_each(|serial| self.free(serial));
+        }
+        if self.slots.len() >= SLOTS {
+            self.evict_oldest(tally);
+        }
+    }
+
+    fn occupy(&mut self, message: Message, now: Moment) -> Serial {
+        let serial = self.next_serial;
+        self.next_serial += 1;
+        let slot =
+            Slot { message, expires: now + REASSEMBLY_TIMEOUT, assembly: Assembly::default() };
+        self.slots.insert(serial, slot);
+        self.by_message.insert(message, serial);
+        self.by_origin.insert((message.0.into(), serial));
+        serial
+    }
+
+    fn evict_oldest(&mut self, tally: &Tally) {
+        if let Some(&oldest) = self.slots.keys().next() {
+            self.free(oldest);
+            tally.dropped(DropCause::Incomplete, 1);
+        }
+    }
+
+    fn free(&mut self, serial: Serial) {
+        if let Some(Slot { message, .. }) = self.slots.remove(&serial) {
+            self.by_message.remove(&message);
+            self.by_origin.remove(&(message.0.into(), serial));
+        }
+    }
+}

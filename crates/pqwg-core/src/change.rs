@@ -1,0 +1,144 @@
+//! Configuration, as a list of changes.
+
+use std::collections::HashSet;
+use std::net::SocketAddr;
+use std::{fmt, time::Duration};
+
+use crate::{Fingerprint, PeerKey, Prefix, PresharedKey, PrivateKey, Suite};
+
+/// A peer's settings.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PeerConfig {
+    /// Its public key, which fixes its suite.
+    pub key: PeerKey,
+    /// A secret that every handshake must prove. A new one leaves running sessions alone.
+    pub preshared_key: Option<PresharedKey>,
+    /// Where to call it, until it is heard from elsewhere.
+    pub endpoint: Option<SocketAddr>,
+    /// The destinations that we send to it, and the sources that we accept from it.
+    pub allowed_ips: Vec<Prefix>,
+    /// Sends a keepalive after so long without sending: 1 to 65,535 seconds, or zero for never.
+    pub persistent_keepalive: Option<Duration>,
+}
+
+impl PeerConfig {
+    /// A peer with this key and no other setting.
+    pub fn new(key: impl Into<PeerKey>) -> PeerConfig {
+        PeerConfig {
+            key: key.into(),
+            preshared_key: None,
+            endpoint: None,
+            allowed_ips: Vec::new(),
+            persistent_keepalive: None,
+        }
+    }
+}
+
+/// Steps for [`Device::apply`](crate::Device::apply), which takes all of them in order, or none.
+///
+/// ```
+/// use pqwg_core::{Change, PeerConfig, PrivateKey, Suite};
+///
+/// # let ours = PrivateKey::from_bytes(Suite::default(), [1; 32]);
+/// # let theirs = PrivateKey::from_bytes(Suite::default(), [2; 32]).public_key();
+/// let mut peer = PeerConfig::new(theirs);
+/// peer.allowed_ips.push("10.0.0.2/32".parse()?);
+/// let change = Change::new().set_private_key(ours).set_peer(peer);
+/// # Ok::<(), pqwg_core::PrefixError>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use = "a change does nothing until it is applied"]
+pub struct Change {
+    pub(crate) steps: Vec<Step>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Step {
+    SetPrivateKey(PrivateKey),
+    RemovePrivateKey(Suite),
+    SetMtu(u16),
+    SetPeer(PeerConfig),
+    RemovePeer(Fingerprint),
+    RetainPeers(HashSet<Fingerprint>),
+}
+
+impl Change {
+    /// A change with no steps.
+    pub fn new() -> Change {
+        Change::default()
+    }
+
+    fn then(mut self, step: Step) -> Change {
+        self.steps.push(step);
+        self
+    }
+
+    /// Sets our key in its suite. A different key than before ends that suite's sessions.
+    pub fn set_private_key(self, key: PrivateKey) -> Change {
+        self.then(Step::SetPrivateKey(key))
+    }
+
+    /// Removes our key in this suite, and ends that suite's sessions.
+    pub fn remove_private_key(self, suite: Suite) -> Change {
+        self.then(Step::RemovePrivateKey(suite))
+    }
+
+    /// Removes our keys in all other suites.
+    pub fn retain_private_keys(self, suites: impl IntoIterator<Item = Suite>) -> Change {
+        let kept: Vec<Suite> = suites.into_iter().collect();
+        Suite::ALL
+            .iter()
+            .copied()
+            .filter(|suite| !kept.contains(suite))
+            .fold(self, Change::remove_private_key)
+    }
+
+    /// Sets the tunnel's MTU, past which packets are not padded. It starts at 1420.
+    pub fn set_mtu(self, mtu: u16) -> Change {
+        self.then(Step::SetMtu(mtu))
+    }
+
+    /// Adds a peer, or replaces its settings and keeps its sessions.
+    ///
+    /// Without an endpoint, the peer keeps the one that it has. A prefix that another peer owns
+    /// moves to this one. A peer with our own key is ignored, as in WireGuard.
+    pub fn set_peer(self, peer: PeerConfig) -> Change {
+        self.then(Step::SetPeer(peer))
+    }
+
+    /// Removes a peer, if it is there.
+    pub fn remove_peer(self, peer: Fingerprint) -> Change {
+        self.then(Step::RemovePeer(peer))
+    }
+
+    /// Removes all other peers.
+    pub fn retain_peers(self, peers: impl IntoIterator<Item = Fingerprint>) -> Change {
+        self.then(Step::RetainPeers(peers.into_iter().collect()))
+    }
+}
+
+/// Why a [`Change`] was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ConfigError {
+    /// A peer with this fingerprint exists in another suite. A peer's suite never changes.
+    SuiteConflict(Fingerprint),
+    /// This peer's persistent keepalive is neither zero nor from 1 to 65,535 seconds.
+    KeepaliveOutOfRange(Fingerprint),
+}
+
+impl fmt::Display for ConfigError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            ConfigError::SuiteConflict(peer) => {
+                write!(f, "peer {peer} already exists in another suite")
+            }
+            ConfigError::KeepaliveOutOfRange(peer) => {
+                write!(f, "the persistent keepalive of peer {peer} must be 1 to 65535 seconds")
+            }
+        }
+    }
+}
+
+impl std::error::Error for ConfigError {}

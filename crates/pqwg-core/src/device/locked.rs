@@ -1,0 +1,140 @@
+//! A peer under its lock, and the changes to it that more than one part of the device makes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::MutexGuard;
+
+use super::Device;
+use crate::directory::Slot;
+use crate::peer::{Peer, PeerState};
+use crate::session::Session;
+use crate::time::Moment;
+use crate::{DropCause, Event, Failure, Now, Outcome, Output, Path};
+
+/// Dropping it reschedules the peer, so no change to a timer can be forgotten.
+pub(super) struct LockedPeer<'a> {
+    pub device: &'a Device,
+    pub peer: &'a Arc<Peer>,
+    pub state: MutexGuard<'a, PeerState>,
+    pub out: &'a mut Output,
+    pub now: Moment,
+    clocks: Now,
+}
+
+impl Device {
+    pub(super) fn lock<'a>(
+        &'a self,
+        peer: &'a Arc<Peer>,
+        now: Now,
+        out: &'a mut Output,
+    ) -> LockedPeer<'a> {
+        LockedPeer {
+            device: self,
+            peer,
+            state: peer.state.lock(),
+            out,
+            now: now.monotonic,
+            clocks: now,
+        }
+    }
+}
+
+impl Drop for LockedPeer<'_> {
+    /// A deadline that moved later stays listed at the old time, where it costs one idle check.
+    /// So a busy flow, whose timers move with every batch, leaves the schedule alone.
+    fn drop(&mut self) {
+        if let Some(deadline) = self.state.deadline()
+            && self.state.scheduled.is_none_or(|scheduled| deadline < scheduled)
+        {
+            let mut schedule = self.device.schedule.lock();
+            schedule.move_peer(self.peer, self.state.scheduled.replace(deadline), Some(deadline));
+            schedule.wake_by(deadline, self.out);
+        }
+    }
+}
+
+impl LockedPeer<'_> {
+    /// Sends the datagrams of a handshake message to the peer's endpoint.
+    pub fn send_handshake(&mut self, datagrams: &[u8]) {
+        if let Some(path) = self.state.path {
+            self.state.tx_bytes += datagrams.len() as u64;
+            self.out.send(path, Some(self.peer.fingerprint), datagrams);
+        }
+    }
+
+    pub fn anything_sent(&mut self) {
+        let interval = self.state.persistent_keepalive;
+        self.state.timers.anything_sent(self.now, interval);
+    }
+
+    /// Something that only the peer could make, and that is no replay, came by `path`.
+    pub fn heard_from(&mut self, path: Path, bytes: usize) {
+        self.state.rx_bytes += bytes as u64;
+        self.state.timers.anything_received();
+        self.state.failure = None;
+        self.state.call.gave_up = false;
+        if self.state.path.replace(path).is_none_or(|old| old.remote != path.remote) {
+            self.out.report(Event::EndpointChanged {
+                peer: self.peer.fingerprint,
+                endpoint: path.remote,
+            });
+        }
+    }
+
+    /// Makes a confirmed session the one that we send on.
+    pub fn install(&mut self, session: Arc<Session>, rekey_after: Option<Duration>) {
+        let mut directory = self.device.directory.write();
+        if self.state.sessions.is_full() {
+            directory.remove(self.state.sessions.remove(0).local_sid);
+        }
+        directory.insert(session.local_sid, Slot::Session(self.peer.clone(), session.clone()));
+        drop(directory);
+
+        self.state.sessions.push(session);
+        self.state.rekey_after = rekey_after;
+        self.state.last_handshake = Some(self.clocks.wall);
+        self.state.timers.session_confirmed(self.now);
+        self.device.tally.handshake(self.peer.suite, Outcome::Completed);
+        self.out.report(Event::Connected { peer: self.peer.fingerprint });
+    }
+
+    /// Notes why a handshake failed, if that is news. Anyone can provoke this, so it is only shown.
+    pub fn note_refusal(&mut self, cause: DropCause) {
+        let reason = match cause {
+            DropCause::KeyUnavailable => Failure::KeyUnavailable,
+            DropCause::WrongPresharedKey => Failure::WrongPresharedKey,
+            DropCause::StaleTimestamp => Failure::StaleTimestamp,
+            _ => return,
+        };
+        if self.state.failure != Some(reason) {
+            self.report_failure(reason);
+        }
+    }
+
+    pub fn report_failure(&mut self, reason: Failure) {
+        // Silence is also the symptom of these two, which say more.
+        let explained = matches!(
+            self.state.failure,
+            Some(Failure::WrongPresharedKey | Failure::StaleTimestamp)
+        );
+        if !(explained && matches!(reason, Failure::NoReply | Failure::NoEndpoint)) {
+            self.state.failure = Some(reason);
+        }
+        self.out.report(Event::HandshakeFailed { peer: self.peer.fingerprint, reason });
+    }
+
+    pub fn erase_sessions(&mut self) {
+        let mut directory = self.device.directory.write();
+        self.state.sessions.drain(..).for_each(|session| directory.remove(session.local_sid));
+        if let Some(sid) = self.state.answered.take() {
+            directory.remove_answered(sid, self.peer);
+        }
+        self.state.timers.init_conf = None;
+    }
+
+    pub fn drop_held(&mut self) {
+        let dropped = self.state.held.take(&self.device.held).len();
+        self.device.tally.dropped(DropCause::NoSession, dropped);
+    }
+}

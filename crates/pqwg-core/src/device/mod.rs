@@ -1,0 +1,129 @@
+//! One interface: its keys, its peers, and the behaviour of protocol section 6.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `seal`, `open` | the packet path, out and in |
+//! | `initiate`, `respond` | the two roles of the handshake |
+//! | `work` | the public-key work that they queue |
+//! | `locked` | what both roles do to a peer |
+//! | `timeout`, `configure`, `status` | the rest of the interface |
+//!
+//! Locks are taken in this order: `tables`, one peer's state, then any one of the rest, with
+//! `random` last of all. None is held during public-key work: a handshake takes a snapshot,
+//! computes, and commits only if the peer's epoch has not moved.
+
+mod configure;
+mod initiate;
+mod locked;
+mod open;
+mod respond;
+mod seal;
+mod status;
+mod timeout;
+mod work;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use parking_lot::{Mutex, RwLock};
+use zeroize::Zeroizing;
+
+pub use self::seal::Sealer;
+pub(crate) use self::seal::Staged;
+pub use self::status::PeerStatus;
+use self::work::Work;
+use crate::admission::Admission;
+use crate::counters::Tally;
+use crate::crypto::random::Random;
+use crate::directory::Directory;
+use crate::peer::{HeldBudget, LocalKey, Peer};
+use crate::routes::Routes;
+use crate::schedule::Schedule;
+use crate::suite::SUITE_COUNT;
+use crate::time::Stamper;
+use crate::wire::Sid;
+use crate::{Fingerprint, Suite};
+
+const DEFAULT_MTU: usize = 1420;
+
+/// A WireGuard interface without its I/O: many peers, in any mix of suites.
+///
+/// Every call takes the time, and appends what should happen next to an [`Output`](crate::Output).
+/// All calls take `&self`, and any number of threads may make them at once. The caller's loop is:
+///
+/// | When | Call |
+/// |---|---|
+/// | IP packets are to be sent | [`seal`](Self::seal) |
+/// | datagrams have arrived | [`open`](Self::open) |
+/// | the output [wants a handshake](crate::Output::wants_handshake) | [`run_handshake`](Self::run_handshake), until it is false |
+/// | a [deadline](crate::Output::deadline) has come | [`handle_timeout`](Self::handle_timeout) |
+///
+/// The [crate's front page](crate) has an example.
+pub struct Device {
+    tables: RwLock<Tables>,
+    directory: RwLock<Directory>,
+    admission: Mutex<Admission>,
+    work: Mutex<Work>,
+    schedule: Mutex<Schedule>,
+    stamper: Mutex<Stamper>,
+    random: Mutex<Random>,
+    mtu: AtomicUsize,
+    held: HeldBudget,
+    tally: Tally,
+}
+
+/// What only `apply` changes.
+#[derive(Default)]
+struct Tables {
+    keys: [Option<Arc<LocalKey>>; SUITE_COUNT],
+    peers: HashMap<Fingerprint, Arc<Peer>>,
+    routes: Routes<Arc<Peer>>,
+    peers_added: u64,
+}
+
+impl Device {
+    /// A device with no keys and no peers. [`apply`](Self::apply) gives it both.
+    ///
+    /// All its randomness comes from `seed`. Take that from the system's secure random source,
+    /// anew for each device and after any `fork`.
+    pub fn new(seed: [u8; 32]) -> Device {
+        Device {
+            tables: RwLock::default(),
+            directory: RwLock::default(),
+            admission: Mutex::default(),
+            work: Mutex::default(),
+            schedule: Mutex::default(),
+            stamper: Mutex::default(),
+            random: Mutex::new(Random::new(seed.into())),
+            mtu: AtomicUsize::new(DEFAULT_MTU),
+            held: HeldBudget::default(),
+            tally: Tally::default(),
+        }
+    }
+
+    fn random<const N: usize>(&self) -> Zeroizing<[u8; N]> {
+        self.random.lock().draw()
+    }
+
+    fn unused_sid(&self, directory: &Directory) -> Sid {
+        directory.unused_sid(|| *self.random())
+    }
+
+    fn local_key(&self, suite: Suite) -> Option<Arc<LocalKey>> {
+        self.tables.read().keys[suite as usize].clone()
+    }
+
+    fn find_peer(&self, fingerprint: Fingerprint) -> Option<Arc<Peer>> {
+        self.tables.read().peers.get(&fingerprint).cloned()
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Device")
+            .field("peers", &self.tables.read().peers.len())
+            .finish_non_exhaustive()
+    }
+}

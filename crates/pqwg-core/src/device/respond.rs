@@ -1,0 +1,260 @@
+//! The responder's behaviour. In a PQ suite an InitHello proves nothing, so nothing about a peer
+//! changes before `confirm`.
+
+use std::sync::Arc;
+
+use super::work::Credentials;
+use super::{Device, locked::LockedPeer};
+use crate::admission::Waiting;
+use crate::cookie::CookieKey;
+use crate::crypto::symmetric::equal;
+use crate::directory::{Answered, Slot};
+use crate::handshake::{Checked, Introduced, ResponderCoins, Role};
+use crate::limits::{REJECT_AFTER_TIME, REKEY_TIMEOUT, RESPONDER_REKEYS_AFTER};
+use crate::peer::{Next, Peer};
+use crate::session::Session;
+use crate::time::Timestamp;
+use crate::wire::{self, CookieReply, Hello, INIT_CONF_LEN, InitConf, Macs, Part, Sid};
+use crate::{DropCause, Fingerprint, Now, Outcome, Output, Path};
+
+impl Device {
+    /// The cheap checks on one datagram of an InitHello. What passes them waits for `respond`.
+    pub(super) fn receive_init_hello(
+        &self,
+        sid_i: Sid,
+        part: &Part,
+        path: Path,
+        now: Now,
+        out: &mut Output,
+    ) -> Result<(), DropCause> {
+        let local = self.local_key(part.suite).ok_or(DropCause::WrongSuite)?;
+        if !part.macs.has_valid_mac1(&local.mac1_key) {
+            return Err(DropCause::BadMac1);
+        }
+
+        let mut admission = self.admission.lock();
+        let cookie = admission.cookies.cookie_for(path.remote, now.monotonic, || self.random());
+        let has_cookie = part.macs.has_valid_mac2(&cookie);
+        if !has_cookie && admission.is_under_load(now.monotonic) {
+            drop(admission);
+            if part.index == 0 {
+                let reply =
+                    local.cookie_key.seal(&cookie, sid_i, *self.random(), &part.macs.mac1());
+                out.send(path, None, &reply.to_bytes());
+            }
+            return Err(DropCause::CookieRequired);
+        }
+        if admission.admit(path, sid_i, part, has_cookie, now.monotonic, &self.tally) {
+            out.request_handshake();
+        }
+        let deadline = admission.deadline();
+        drop(admission);
+        self.wake_by(deadline, out);
+        Ok(())
+    }
+
+    /// Reads one InitHello, and answers it or says why not.
+    pub(super) fn respond(
+        &self,
+        hello: &Waiting,
+        now: Now,
+        out: &mut Output,
+    ) -> Result<(), DropCause> {
+        let local = self.local_key(hello.suite).ok_or(DropCause::WrongSuite)?;
+        let introduced = Introduced::read(local.identity(), &hello.body)?;
+        let peer = self
+            .find_peer(Fingerprint::of(hello.suite, &introduced.id_i))
+            .ok_or(DropCause::UnknownPeer)?;
+        if peer.suite != hello.suite {
+            return Err(DropCause::WrongSuite);
+        }
+        let answered = self.credentials(&peer).and_then(|credentials| {
+            if !Arc::ptr_eq(&credentials.local, &local) {
+                return Err(DropCause::BadHandshake);
+            }
+            let checked = introduced.check(&credentials.pair())?;
+            self.answer(hello, checked, &peer, &credentials, now, out)
+        });
+        answered.inspect_err(|&cause| self.lock(&peer, now, out).note_refusal(cause))
+    }
+
+    fn answer(
+        &self,
+        hello: &Waiting,
+        checked: Checked,
+        peer: &Arc<Peer>,
+        credentials: &Credentials,
+        now: Now,
+        out: &mut Output,
+    ) -> Result<(), DropCause> {
+        let (suite, remote) = (hello.suite, &credentials.remote);
+        let (timestamp, transcript_hash, mac_key) =
+            (checked.timestamp, checked.transcript_hash(), checked.mac_key.clone());
+        // Checked here to spare the work, and again below where it cannot race.
+        self.lock(peer, now, out).check_current(credentials.epoch, timestamp)?;
+        if self.directory.read().has_answered(&transcript_hash) {
+            return Err(DropCause::Duplicate);
+        }
+
+        let coins = ResponderCoins { e_r: self.random(), encaps: self.random() };
+        let to_initiator =
+            suite.row().to_initiator.and_then(|_| self.encapsulation(peer, credentials));
+        let (body, outcome) = checked.respond(&credentials.pair(), coins, to_initiator)?;
+
+        let mut locked = self.lock(peer, now, out);
+        locked.check_current(credentials.epoch, timestamp)?;
+        let mut directory = self.directory.write();
+        if directory.has_answered(&transcript_hash) {
+            return Err(DropCause::Duplicate);
+        }
+        let (sid_i, sid_r) = (hello.sid_i, self.unused_sid(&directory));
+        let datagrams = Hello::Resp.frame(suite, &[sid_r, sid_i], &body, &mac_key);
+        let answered = Answered {
+            peer: peer.clone(),
+            epoch: credentials.epoch,
+            sid_i,
+            sid_r,
+            sent: now.monotonic,
+            timestamp,
+            transcript_hash,
+            outcome,
+            mac_key,
+            our_id_is_greater: *credentials.local.identity().public.id() > remote.id,
+            flow: hello.flow,
+            cookie_reply: (!suite.is_post_quantum())
+                .then(|| (CookieKey::new(&remote.id), Macs::of_first(&datagrams).mac1())),
+        };
+        directory.insert(sid_r, Slot::Answered(Arc::new(answered)));
+        drop(directory);
+
+        if suite.is_post_quantum() {
+            locked.out.send(hello.path, None, &datagrams);
+        } else {
+            locked.answer_as_wireguard(hello.path, timestamp, sid_r, datagrams);
+        }
+        drop(locked);
+        self.tally.handshake(suite, Outcome::Answered);
+        self.wake_by(Some(now.monotonic + REJECT_AFTER_TIME), out);
+        Ok(())
+    }
+
+    pub(super) fn receive_init_conf(
+        &self,
+        answered: &Arc<Answered>,
+        init_conf: &InitConf,
+        path: Path,
+        now: Now,
+        out: &mut Output,
+    ) -> Result<(), DropCause> {
+        let expected =
+            answered.outcome.confirmation.filter(|_| init_conf.suite == answered.peer.suite);
+        let expected = expected.ok_or(DropCause::WrongSuite)?;
+        if !init_conf.macs.has_valid_mac1(&answered.mac_key) {
+            return Err(DropCause::BadMac1);
+        }
+        if init_conf.sid_i != answered.sid_i || !equal(&init_conf.tag, &expected) {
+            return Err(DropCause::BadHandshake);
+        }
+        let mut locked = self.lock(&answered.peer, now, out);
+        locked.confirm(answered, answered.session(), path)?;
+        locked.state.rx_bytes += INIT_CONF_LEN as u64;
+        Ok(())
+    }
+}
+
+impl LockedPeer<'_> {
+    /// Whether a handshake begun in `epoch`, and stamped so, may still make a session.
+    fn check_current(&self, epoch: u64, timestamp: Timestamp) -> Result<(), DropCause> {
+        if self.state.epoch != epoch {
+            return Err(DropCause::UnknownPeer);
+        }
+        match timestamp.cmp(&self.state.last_timestamp) {
+            std::cmp::Ordering::Greater => Ok(()),
+            std::cmp::Ordering::Equal => Err(DropCause::Duplicate),
+            std::cmp::Ordering::Less => Err(DropCause::StaleTimestamp),
+        }
+    }
+
+    /// WireGuard trusts an InitHello: it commits the timestamp and the endpoint at once, and keeps
+    /// one unconfirmed session for each peer.
+    fn answer_as_wireguard(
+        &mut self,
+        path: Path,
+        timestamp: Timestamp,
+        sid_r: Sid,
+        mut resp_hello: Vec<u8>,
+    ) {
+        self.state.last_timestamp = timestamp;
+        self.heard_from(path, Hello::Init.layout(self.peer.suite).wire_len());
+        if let Some(earlier) =
+            self.state.answered.replace(sid_r).filter(|&earlier| earlier != sid_r)
+        {
+            self.device.directory.write().remove_answered(earlier, self.peer);
+        }
+        if let Some(cookie) = self.state.fresh_cookie(self.now) {
+            wire::set_mac2(&mut resp_hello, &cookie);
+        }
+        self.send_handshake(&resp_hello);
+    }
+
+    pub fn receive_cookie_for_answer(
+        &mut self,
+        answered: &Answered,
+        reply: &CookieReply,
+    ) -> Result<(), DropCause> {
+        let (key, mac1) = answered.cookie_reply.ok_or(DropCause::UnknownSession)?;
+        self.state.cookie =
+            Some((key.open(reply, &mac1).ok_or(DropCause::BadHandshake)?, self.now));
+        Ok(())
+    }
+
+    /// The initiator has proved that it holds `answered`'s keys, of which `session` is made.
+    ///
+    /// Returns the one session that these keys will ever have: if another thread confirmed first,
+    /// its counters and replay window are the ones that count.
+    pub fn confirm(
+        &mut self,
+        answered: &Arc<Answered>,
+        session: Arc<Session>,
+        path: Path,
+    ) -> Result<Arc<Session>, DropCause> {
+        let slot = self.device.directory.read().get(answered.sid_r);
+        match slot {
+            Some(Slot::Answered(listed))
+                if Arc::ptr_eq(&listed, answered) && session.is_alive(self.now) => {}
+            Some(Slot::Session(peer, first))
+                if Arc::ptr_eq(&peer, self.peer) && first.born == answered.sent =>
+            {
+                return Ok(first);
+            }
+            _ => return Err(DropCause::UnknownSession),
+        }
+
+        let suite = self.peer.suite;
+        if suite.is_post_quantum() {
+            self.check_current(answered.epoch, answered.timestamp)?;
+            self.state.last_timestamp = answered.timestamp;
+            self.state.rx_bytes += Hello::Init.layout(suite).wire_len() as u64;
+            self.state.tx_bytes += Hello::Resp.layout(suite).wire_len() as u64;
+        }
+        self.heard_from(path, 0);
+
+        // Plain WireGuard's responder leaves rekeying to the initiator, but a crossing can leave
+        // a pair with no initiator.
+        let crossed = |last: &Arc<Session>| {
+            last.role == Role::Initiator && last.born.abs_diff(session.born) < REKEY_TIMEOUT
+        };
+        let rekeys = suite.is_post_quantum() || self.state.sessions.last().is_some_and(crossed);
+        let rekey_after =
+            rekeys.then_some(RESPONDER_REKEYS_AFTER[usize::from(answered.our_id_is_greater)]);
+        self.install(session.clone(), rekey_after);
+
+        // Our own attempts stay answerable, but no more are needed.
+        (self.state.call.next, self.state.call.awaits_reply) = (Next::Never, false);
+        self.send_held();
+        if self.device.admission.lock().refund(answered.flow) {
+            self.out.request_handshake();
+        }
+        Ok(session)
+    }
+}

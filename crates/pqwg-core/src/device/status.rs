@@ -1,0 +1,87 @@
+//! Reading a device's state.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use super::{Device, Tables};
+use crate::peer::Peer;
+use crate::{Counters, Failure, Fingerprint, Now, PeerConfig, PrivateKey};
+
+/// One peer at one moment.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PeerStatus {
+    /// Its settings, with the endpoint and the prefixes that it has now.
+    pub config: PeerConfig,
+    /// Whether there is a confirmed session that has not expired. An idle peer has none.
+    pub connected: bool,
+    /// When a handshake was last confirmed.
+    pub last_handshake: Option<SystemTime>,
+    /// The UDP payload received from it, counted as WireGuard does: handshakes are included.
+    pub rx_bytes: u64,
+    /// The UDP payload sent to it.
+    pub tx_bytes: u64,
+    /// Why handshakes have failed since it was last heard from.
+    pub failure: Option<Failure>,
+}
+
+impl Device {
+    /// Our keys, in the order of their suites.
+    pub fn private_keys(&self) -> Vec<PrivateKey> {
+        self.tables.read().keys.iter().flatten().map(|local| local.private.clone()).collect()
+    }
+
+    /// One peer, if it is configured.
+    pub fn peer(&self, peer: Fingerprint, now: Now) -> Option<PeerStatus> {
+        let tables = self.tables.read();
+        tables.status(tables.peers.get(&peer)?, now)
+    }
+
+    /// All peers, in the order in which they were added.
+    pub fn peers(&self, now: Now) -> Vec<PeerStatus> {
+        let tables = self.tables.read();
+        let mut peers: Vec<_> = tables.peers.values().collect();
+        peers.sort_by_key(|peer| peer.serial);
+        peers.into_iter().filter_map(|peer| tables.status(peer, now)).collect()
+    }
+
+    /// Drops by cause, and handshakes by suite and outcome.
+    pub fn counters(&self) -> Counters {
+        self.tally.read()
+    }
+
+    /// Whether so many handshakes wait that new callers are asked for a cookie first.
+    pub fn is_under_load(&self, now: Now) -> bool {
+        self.admission.lock().is_under_load(now.monotonic)
+    }
+}
+
+impl Tables {
+    fn status(&self, peer: &Arc<Peer>, now: Now) -> Option<PeerStatus> {
+        let state = peer.state.lock();
+        let config = PeerConfig {
+            key: state.key.clone()?,
+            preshared_key: state.preshared_key.clone(),
+            endpoint: state.path.map(|path| path.remote),
+            allowed_ips: state
+                .allowed_ips
+                .iter()
+                .copied()
+                .filter(|&prefix| self.is_routed_to(prefix, peer))
+                .collect(),
+            persistent_keepalive: state.persistent_keepalive,
+        };
+        Some(PeerStatus {
+            config,
+            connected: state.is_connected(now.monotonic),
+            last_handshake: state.last_handshake,
+            rx_bytes: state.rx_bytes,
+            tx_bytes: state.tx_bytes,
+            failure: if state.local.is_some() {
+                state.failure
+            } else {
+                Some(Failure::NoPrivateKey)
+            },
+        })
+    }
+}

@@ -1,0 +1,214 @@
+//! Public-key work: its queues, its inputs, and what is made ahead of time.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::{Device, initiate::Answer};
+use crate::crypto::kem::Encapsulation;
+use crate::crypto::{Secret, with_stack_wiped};
+use crate::handshake::{Ephemeral, Pair, Remote, dh};
+use crate::peer::{LocalKey, Peer};
+use crate::suite::SUITE_COUNT;
+use crate::{DropCause, Fingerprint, Now, Outcome, Output, PeerKey, PresharedKey, Suite};
+
+/// 32 MiB of Classic McEliece keys. The other suites' keys are too small to need a cache.
+const CACHED_KEYS: usize = 64;
+/// A busy device has no idle time, so longer lists would only grow stale.
+const MAX_PREPARATIONS: usize = 16;
+
+/// Each attempt queues each of these at most once, which bounds the queues.
+pub(super) enum Job {
+    Initiate(Arc<Peer>),
+    Finish(Arc<Peer>, Box<Answer>),
+}
+
+enum Preparation {
+    Ephemeral(Suite),
+    Encapsulation(Arc<Peer>),
+}
+
+#[derive(Default)]
+pub(super) struct Work {
+    answers: VecDeque<(Arc<Peer>, Box<Answer>)>,
+    calls: VecDeque<Arc<Peer>>,
+    preparations: VecDeque<Preparation>,
+    spare_ephemerals: [Option<Ephemeral>; SUITE_COUNT],
+    /// Least recently used first.
+    large_keys: Vec<(Fingerprint, Arc<Remote>)>,
+}
+
+impl Work {
+    fn wish_for(&mut self, preparation: Preparation) {
+        if self.preparations.len() < MAX_PREPARATIONS {
+            self.preparations.push_back(preparation);
+        }
+    }
+
+    fn cached_key(&mut self, fingerprint: Fingerprint) -> Option<Arc<Remote>> {
+        let place = self.large_keys.iter().rposition(|(cached, _)| *cached == fingerprint)?;
+        self.large_keys[place..].rotate_left(1);
+        Some(self.large_keys.last()?.1.clone())
+    }
+
+    fn cache_key(&mut self, fingerprint: Fingerprint, remote: Arc<Remote>) {
+        if self.large_keys.len() == CACHED_KEYS {
+            self.large_keys.remove(0);
+        }
+        self.large_keys.push((fingerprint, remote));
+    }
+}
+
+/// A snapshot of the keys that a handshake with one peer needs.
+pub(super) struct Credentials {
+    pub epoch: u64,
+    pub local: Arc<LocalKey>,
+    pub remote: Arc<Remote>,
+    static_dh: Option<Secret>,
+    preshared_key: Option<PresharedKey>,
+}
+
+impl Credentials {
+    pub fn pair(&self) -> Pair<'_> {
+        Pair {
+            local: self.local.identity(),
+            remote: &self.remote,
+            static_dh: self.static_dh.as_ref(),
+            preshared_key: self.preshared_key.as_ref(),
+        }
+    }
+}
+
+impl Device {
+    /// Does one piece of the waiting public-key work. False if there is none to do now.
+    ///
+    /// A piece takes a few hundred microseconds at most, unless it must load a key, and blocks no
+    /// packet. A simple loop calls this until it is false after every other call. A fast one
+    /// leaves it to other threads, and wakes them when [`Output::wants_handshake`].
+    pub fn run_handshake(&self, now: Now, out: &mut Output) -> bool {
+        // Work that completes a session comes first, and work that only we wait for comes last.
+        let answer = self.work.lock().answers.pop_front();
+        if let Some((peer, answer)) = answer {
+            with_stack_wiped(|| self.finish(&peer, *answer, now, out));
+            return true;
+        }
+
+        let mut admission = self.admission.lock();
+        let (hello, deadline) = (admission.next(now.monotonic, &self.tally), admission.deadline());
+        drop(admission);
+        self.wake_by(deadline, out);
+        if let Some(hello) = hello {
+            if let Err(cause) = with_stack_wiped(|| self.respond(&hello, now, out)) {
+                self.refuse(hello.suite, cause);
+            }
+            return true;
+        }
+
+        let call = self.work.lock().calls.pop_front();
+        call.map(|peer| with_stack_wiped(|| self.initiate(&peer, now, out))).is_some()
+    }
+
+    /// Makes one value that a later handshake will use once. False if none is wanted.
+    ///
+    /// This is optional, and moves work without adding to it. Call it when idle, after sending
+    /// what [`run_handshake`](Self::run_handshake) gave, and the next handshake is quicker.
+    pub fn prepare(&self) -> bool {
+        let preparation = self.work.lock().preparations.pop_front();
+        let Some(preparation) = preparation else { return false };
+        with_stack_wiped(|| match preparation {
+            Preparation::Ephemeral(suite) => {
+                if self.work.lock().spare_ephemerals[suite as usize].is_none() {
+                    let spare = self.new_ephemeral(suite);
+                    self.work.lock().spare_ephemerals[suite as usize] = Some(spare);
+                }
+            }
+            Preparation::Encapsulation(peer) => {
+                let wanted = peer.state.lock().spare.is_none();
+                if wanted && let Ok(credentials) = self.credentials(&peer) {
+                    let spare = self.new_encapsulation(&credentials);
+                    let mut state = peer.state.lock();
+                    if state.epoch == credentials.epoch {
+                        state.spare = spare;
+                    }
+                }
+            }
+        });
+        true
+    }
+
+    pub(super) fn queue(&self, job: Job, out: &mut Output) {
+        match job {
+            Job::Initiate(peer) => self.work.lock().calls.push_back(peer),
+            Job::Finish(peer, answer) => self.work.lock().answers.push_back((peer, answer)),
+        }
+        out.request_handshake();
+    }
+
+    pub(super) fn refuse(&self, suite: Suite, cause: DropCause) {
+        self.tally.dropped(cause, 1);
+        self.tally.handshake(suite, Outcome::Refused);
+    }
+
+    pub(super) fn credentials(&self, peer: &Peer) -> Result<Credentials, DropCause> {
+        let state = peer.state.lock();
+        let (Some(key), Some(local)) = (state.key.clone(), state.local.clone()) else {
+            return Err(DropCause::UnknownPeer);
+        };
+        let (epoch, preshared_key, mut static_dh) =
+            (state.epoch, state.preshared_key.clone(), state.static_dh.clone());
+        drop(state);
+
+        let remote = self.remote(&key).ok_or(DropCause::KeyUnavailable)?;
+        if let (None, Some(ours), Some(theirs)) =
+            (&static_dh, &local.identity().x25519, &remote.x25519)
+        {
+            static_dh = Some(dh(ours, theirs)?);
+            let mut state = peer.state.lock();
+            if state.epoch == epoch {
+                state.static_dh.clone_from(&static_dh);
+            }
+        }
+        Ok(Credentials { epoch, local, remote, static_dh, preshared_key })
+    }
+
+    fn remote(&self, key: &PeerKey) -> Option<Arc<Remote>> {
+        let load = || Remote::new(&key.load()?).map(Arc::new);
+        if !key.suite().uses_mceliece() {
+            return load();
+        }
+        let cached = self.work.lock().cached_key(key.fingerprint());
+        cached.or_else(|| {
+            load().inspect(|remote| self.work.lock().cache_key(key.fingerprint(), remote.clone()))
+        })
+    }
+
+    /// Ephemeral keys that nothing else will use.
+    pub(super) fn ephemeral(&self, suite: Suite) -> Ephemeral {
+        let mut work = self.work.lock();
+        work.wish_for(Preparation::Ephemeral(suite));
+        let spare = work.spare_ephemerals[suite as usize].take();
+        drop(work);
+        spare.unwrap_or_else(|| self.new_ephemeral(suite))
+    }
+
+    /// An encapsulation to the peer's static key, if it has one, that nothing else will use.
+    pub(super) fn encapsulation(
+        &self,
+        peer: &Arc<Peer>,
+        credentials: &Credentials,
+    ) -> Option<Encapsulation> {
+        // Only a McEliece ciphertext is small enough to keep one for every peer.
+        if peer.suite.uses_mceliece() {
+            self.work.lock().wish_for(Preparation::Encapsulation(peer.clone()));
+        }
+        let spare = peer.state.lock().spare.take();
+        spare.or_else(|| self.new_encapsulation(credentials))
+    }
+
+    fn new_ephemeral(&self, suite: Suite) -> Ephemeral {
+        Ephemeral::new(suite, &self.random(), &self.random())
+    }
+
+    fn new_encapsulation(&self, credentials: &Credentials) -> Option<Encapsulation> {
+        credentials.remote.encapsulate(credentials.local.identity(), &self.random())
+    }
+}

@@ -1,0 +1,206 @@
+//! What a device asks its caller to do.
+
+use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
+use std::time::Duration;
+
+use crate::device::Staged;
+use crate::time::{Moment, earliest};
+use crate::wire::MAX_DATAGRAM;
+use crate::{Event, Fingerprint};
+
+/// The two ends of a datagram's way. Give IPv4 addresses as such, never mapped into IPv6.
+///
+/// A [`SocketAddr`] converts into a path with only the remote end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Path {
+    /// The peer's address.
+    pub remote: SocketAddr,
+    /// The address that the peer dialled, from which replies should leave.
+    pub local: Option<IpAddr>,
+    /// The index of the interface on which its datagram arrived, or zero.
+    pub interface: u32,
+}
+
+impl Path {
+    /// A path to `remote`, from wherever the system chooses.
+    pub fn new(remote: SocketAddr) -> Path {
+        Path { remote, local: None, interface: 0 }
+    }
+
+    /// The same path, with its local end fixed.
+    #[must_use]
+    pub fn via(self, local: IpAddr, interface: u32) -> Path {
+        Path { local: Some(local), interface, ..self }
+    }
+}
+
+impl From<SocketAddr> for Path {
+    fn from(remote: SocketAddr) -> Path {
+        Path::new(remote)
+    }
+}
+
+/// Datagrams for one path, back to back, within the limits of one UDP GSO send.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Transmit<'a> {
+    /// Where they go.
+    pub path: Path,
+    /// The peer whose endpoint that is. `None` in a reply to a source that has proved nothing.
+    pub peer: Option<Fingerprint>,
+    /// At most 64 datagrams, and at most 65,000 bytes unless it is one datagram.
+    pub data: &'a [u8],
+    /// The length of each datagram but the last, which may be shorter.
+    pub segment_size: usize,
+}
+
+impl<'a> Transmit<'a> {
+    /// The datagrams one by one, for a socket without GSO.
+    pub fn datagrams(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        self.data.chunks(self.segment_size)
+    }
+}
+
+const MAX_SEGMENTS: usize = 64;
+const MAX_TRANSMIT_LEN: usize = 65_000;
+
+struct Span {
+    path: Path,
+    peer: Option<Fingerprint>,
+    bytes: Range<usize>,
+    segment_size: usize,
+}
+
+impl Span {
+    fn can_take(&self, datagram: &Range<usize>) -> bool {
+        let len = self.bytes.len();
+        self.bytes.end == datagram.start
+            && datagram.len() <= self.segment_size
+            && len.is_multiple_of(self.segment_size)
+            && len < MAX_SEGMENTS * self.segment_size
+            && len + datagram.len() <= MAX_TRANSMIT_LEN
+    }
+}
+
+/// Collects the results of calls to a [`Device`](crate::Device).
+///
+/// Keep one for each thread. Calls append to it; deal with what it holds, then
+/// [`clear`](Self::clear) it. It keeps its memory, so that packets need no allocation.
+#[derive(Default)]
+pub struct Output {
+    /// Only grows. Its first `used` bytes hold datagrams.
+    buffer: Vec<u8>,
+    used: usize,
+    spans: Vec<Span>,
+    /// The packets that a `Sealer` has yet to seal.
+    pub(crate) staged: Vec<Staged>,
+    events: Vec<Event>,
+    wants_handshake: bool,
+    deadline: Option<Moment>,
+}
+
+impl Output {
+    /// An empty output.
+    pub fn new() -> Output {
+        Output::default()
+    }
+
+    /// The datagrams to send, in order.
+    pub fn transmits(&self) -> impl Iterator<Item = Transmit<'_>> {
+        self.spans.iter().map(|span| Transmit {
+            path: span.path,
+            peer: span.peer,
+            data: &self.buffer[span.bytes.clone()],
+            segment_size: span.segment_size,
+        })
+    }
+
+    /// What happened, in order.
+    pub fn events(&self) -> &[Event] {
+        &self.events
+    }
+
+    /// Whether work now waits for [`Device::run_handshake`](crate::Device::run_handshake).
+    pub fn wants_handshake(&self) -> bool {
+        self.wants_handshake
+    }
+
+    /// Set when [`Device::handle_timeout`](crate::Device::handle_timeout) is due earlier than the
+    /// device last said: the new time, on the monotonic clock.
+    pub fn deadline(&self) -> Option<Duration> {
+        self.deadline
+    }
+
+    /// Forgets everything, and keeps the memory.
+    pub fn clear(&mut self) {
+        self.used = 0;
+        self.spans.clear();
+        self.events.clear();
+        self.wants_handshake = false;
+        self.deadline = None;
+    }
+
+    /// Room for `len` bytes, which hold leftovers until they are overwritten.
+    pub(crate) fn allocate(&mut self, len: usize) -> Range<usize> {
+        let range = self.used..self.used + len;
+        self.used = range.end;
+        if self.buffer.len() < self.used {
+            self.buffer.resize(self.used, 0);
+        }
+        range
+    }
+
+    pub(crate) fn bytes(&mut self, range: Range<usize>) -> &mut [u8] {
+        &mut self.buffer[range]
+    }
+
+    /// Marks an allocated range as a finished datagram. No other bytes are ever sent.
+    pub(crate) fn emit(&mut self, path: Path, peer: Option<Fingerprint>, datagram: Range<usize>) {
+        match self.spans.last_mut() {
+            Some(last) if last.can_take(&datagram) && last.path == path && last.peer == peer => {
+                last.bytes.end = datagram.end;
+            }
+            _ => {
+                self.spans.push(Span { path, peer, segment_size: datagram.len(), bytes: datagram })
+            }
+        }
+    }
+
+    /// Sends the datagrams of a handshake message. Each is a transmit of its own, so that a
+    /// handshake never depends on an offload.
+    pub(crate) fn send(&mut self, path: Path, peer: Option<Fingerprint>, datagrams: &[u8]) {
+        for datagram in datagrams.chunks(MAX_DATAGRAM) {
+            // The spare byte keeps `emit` from joining the next datagram to this one.
+            let start = self.allocate(datagram.len() + 1).start;
+            let bytes = start..start + datagram.len();
+            self.bytes(bytes.clone()).copy_from_slice(datagram);
+            self.spans.push(Span { path, peer, segment_size: datagram.len(), bytes });
+        }
+    }
+
+    pub(crate) fn report(&mut self, event: Event) {
+        self.events.push(event);
+    }
+
+    pub(crate) fn request_handshake(&mut self) {
+        self.wants_handshake = true;
+    }
+
+    pub(crate) fn request_timeout(&mut self, at: Moment) {
+        self.deadline = earliest([self.deadline, Some(at)]);
+    }
+}
+
+impl std::fmt::Debug for Output {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        // The buffer is left out: it can hold plaintext.
+        f.debug_struct("Output")
+            .field("transmits", &self.spans.len())
+            .field("events", &self.events)
+            .field("wants_handshake", &self.wants_handshake)
+            .field("deadline", &self.deadline)
+            .finish()
+    }
+}

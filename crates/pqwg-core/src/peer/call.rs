@@ -1,0 +1,109 @@
+//! A call: our attempts to reach a peer, from the first InitHello to success or giving up.
+
+use std::time::Duration;
+
+use crate::Suite;
+use crate::admission::Assembly;
+use crate::cookie::CookieKey;
+use crate::crypto::Secret;
+use crate::handshake::Initiator;
+use crate::limits::{EARLY_RETRIES, REKEY_TIMEOUT};
+use crate::time::{Moment, earliest};
+use crate::wire::{Part, Sid};
+
+/// One InitHello that can still be answered.
+pub struct Attempt {
+    pub sid: Sid,
+    /// Kept, because a cookie reply asks for them again.
+    pub datagrams: Vec<u8>,
+    pub resent_with_cookie: bool,
+    pub cookie_key: CookieKey,
+    /// Boxed, so that moves within `attempts` leave no copy.
+    pub mac_key: Box<Secret>,
+    /// The RespHellos of which some datagrams have come, by `sid_r`.
+    pub resp_hellos: Vec<(Sid, Assembly)>,
+    /// `None` while a RespHello is being read.
+    pub initiator: Option<Box<Initiator>>,
+}
+
+impl Attempt {
+    /// Returns the body of the RespHello that `part` completes.
+    pub fn collect(&mut self, sid_r: Sid, part: &Part) -> Option<Vec<u8>> {
+        /// A responder answers twice only if it restarted, or forgot the first answer.
+        const MAX_RESP_HELLOS: usize = 4;
+        if self.resp_hellos.iter().all(|(sid, _)| *sid != sid_r) {
+            if self.resp_hellos.len() == MAX_RESP_HELLOS {
+                self.resp_hellos.remove(0);
+            }
+            self.resp_hellos.push((sid_r, Assembly::default()));
+        }
+        self.resp_hellos.iter_mut().find(|(sid, _)| *sid == sid_r)?.1.add(part)
+    }
+}
+
+/// When the next InitHello is made.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Next {
+    #[default]
+    Never,
+    At(Moment),
+    /// As soon as `run_handshake` gets to it.
+    Queued,
+}
+
+#[derive(Default)]
+pub struct Call {
+    pub next: Next,
+    /// When the attempts are erased. `None` if there is no call.
+    pub ends: Option<Moment>,
+    pub tries: usize,
+    /// The latest try sent an InitHello.
+    pub awaits_reply: bool,
+    /// Oldest first.
+    pub attempts: Vec<Attempt>,
+    /// Outlives the call, so that `wireguard` can keep its InitHellos apart.
+    pub last_sent: Option<Moment>,
+    /// A whole call went unanswered, and the peer has been silent since.
+    pub gave_up: bool,
+}
+
+impl Call {
+    pub fn is_retrying(&self) -> bool {
+        self.next != Next::Never
+    }
+
+    pub fn attempt(&mut self, sid: Sid) -> Option<&mut Attempt> {
+        self.attempts.iter_mut().find(|attempt| attempt.sid == sid)
+    }
+
+    /// Returns the attempt that `attempt` pushes out.
+    pub fn add(&mut self, suite: Suite, attempt: Attempt) -> Option<Attempt> {
+        let answerable = if suite.is_post_quantum() { 4 } else { 1 };
+        let oldest = (self.attempts.len() >= answerable).then(|| self.attempts.remove(0));
+        self.attempts.push(attempt);
+        oldest
+    }
+
+    /// Counts a try, and returns how long it waits for its answer, before jitter.
+    pub fn begin_try(&mut self, suite: Suite) -> Duration {
+        let early = EARLY_RETRIES.get(self.tries).filter(|_| suite.is_post_quantum());
+        self.tries += 1;
+        early.copied().unwrap_or(REKEY_TIMEOUT)
+    }
+
+    /// Whether the peer has ignored so many tries that it is probably offline.
+    pub fn seems_hopeless(&self) -> bool {
+        self.gave_up || self.tries > EARLY_RETRIES.len()
+    }
+
+    /// Ends the call, and returns its attempts.
+    pub fn end(&mut self) -> Vec<Attempt> {
+        (self.next, self.ends, self.awaits_reply) = (Next::Never, None, false);
+        std::mem::take(&mut self.attempts)
+    }
+
+    pub fn deadline(&self) -> Option<Moment> {
+        let retry = if let Next::At(retry) = self.next { Some(retry) } else { None };
+        earliest([retry, self.ends])
+    }
+}
