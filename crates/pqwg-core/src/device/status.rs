@@ -1,5 +1,6 @@
 //! Reading a device's state.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -35,6 +36,11 @@ impl Device {
     pub fn peer(&self, peer: Fingerprint, now: Now) -> Option<PeerStatus> {
         let tables = self.tables.read();
         tables.status(tables.peers.get(&peer)?, now)
+    }
+
+    /// The peer to which a packet for `destination` would go.
+    pub fn peer_for(&self, destination: IpAddr) -> Option<Fingerprint> {
+        self.tables.read().routes.lookup(destination).map(|peer| peer.fingerprint)
     }
 
     /// All peers, in the order in which they were added.
