@@ -1,7 +1,8 @@
 //! Encapsulation: sample an error vector e of weight t, and send its syndrome (I | T) e.
 
-use crate::keccak::Shake256;
-use crate::{CIPHERTEXT_LEN, N, PUBLIC_KEY_LEN, T};
+use crate::cpu::Cpu;
+use crate::keccak::{Shake256, session_key};
+use crate::{CIPHERTEXT_LEN, N, T};
 
 const ROW_WORDS: usize = (N / 8 - CIPHERTEXT_LEN) / 4;
 const TILE_ROWS: usize = 32;
@@ -18,10 +19,8 @@ struct Tile([u32; TILE_ROWS]);
 pub(crate) struct Matrix(Box<[Tile]>);
 
 impl Matrix {
-    pub fn new(bytes: &[u8]) -> Option<Matrix> {
-        if bytes.len() != PUBLIC_KEY_LEN {
-            return None;
-        }
+    /// Takes whole bands of 32 rows. A public key is 39 of them.
+    pub fn from_rows(bytes: &[u8]) -> Matrix {
         let bands = bytes.as_chunks().0.chunks_exact(TILE_ROWS * ROW_WORDS);
         let mut tiles = Vec::with_capacity(bands.len() * ROW_WORDS);
         for band in bands {
@@ -31,7 +30,7 @@ impl Matrix {
                 }))
             }));
         }
-        Some(Matrix(tiles.into_boxed_slice()))
+        Matrix(tiles.into_boxed_slice())
     }
 
     #[inline(always)]
@@ -55,27 +54,32 @@ impl Matrix {
     }
 }
 
-#[inline(always)]
-pub(crate) fn encapsulate(
+pub(crate) fn encapsulate<C: Cpu>(
+    cpu: C,
     matrix: &Matrix,
     coins: &[u8; 32],
     key: &mut [u8; 32],
 ) -> [u8; CIPHERTEXT_LEN] {
-    let error = to_bits(&sample_positions(coins));
-    let ciphertext = matrix.syndrome(&error);
-    let mut preimage = [1; 1 + N / 8 + CIPHERTEXT_LEN];
-    for (bytes, word) in preimage[1..].as_chunks_mut().0.iter_mut().zip(&error) {
+    let error = cpu.run(
+        #[inline(always)]
+        || to_bits(&sample_positions(cpu, coins)),
+    );
+    let ciphertext = cpu.run(
+        #[inline(always)]
+        || matrix.syndrome(&error),
+    );
+    let mut error_bytes = [0; N / 8];
+    for (bytes, word) in error_bytes.as_chunks_mut().0.iter_mut().zip(&error) {
         *bytes = word.to_le_bytes();
     }
-    preimage[1 + N / 8..].copy_from_slice(&ciphertext);
-    Shake256::new(&preimage).read(key);
+    session_key(cpu, 1, &error_bytes, &ciphertext, key);
     ciphertext
 }
 
 /// The standard's FixedWeight, on the stream SHAKE256(coins).
 #[inline(always)]
-fn sample_positions(coins: &[u8; 32]) -> [u16; T] {
-    let mut stream = Shake256::new(coins);
+fn sample_positions<C: Cpu>(cpu: C, coins: &[u8; 32]) -> [u16; T] {
+    let mut stream = Shake256::new(cpu, coins);
     loop {
         let mut bytes = [0; 2 * CANDIDATES];
         stream.read(&mut bytes);

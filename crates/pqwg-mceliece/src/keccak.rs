@@ -1,11 +1,14 @@
-//! SHAKE256 (FIPS 202). A handshake spends some twenty permutations here, so it is inlined into
-//! each kernel, where it gets that CPU's instructions and the stack wipe.
+//! SHAKE256 (FIPS 202). A handshake spends some twenty permutations here, so it is compiled for
+//! each instruction set.
 
 use std::hint::black_box;
 
+use crate::cpu::Cpu;
+use crate::{CIPHERTEXT_LEN, N};
+
 const RATE: usize = 136;
 
-pub(crate) type State = [u64; 25];
+type State = [u64; 25];
 
 /// The output of the standard's shift register, at bits 2^j - 1 of each round's constant.
 const ROUND_CONSTANTS: [u64; 24] = {
@@ -52,8 +55,15 @@ fn round(output: &mut State, input: &State, parity: &mut [u64; 5], iota: u64) {
     }
 }
 
+fn permute<C: Cpu>(cpu: C, state: &mut State) {
+    cpu.run(
+        #[inline(always)]
+        || all_rounds(state),
+    );
+}
+
 #[inline(always)]
-pub(crate) fn permute(state: &mut State) {
+fn all_rounds(state: &mut State) {
     let mut other = [0; 25];
     let mut parity = [0; 5];
     for (i, lane) in state.iter().enumerate() {
@@ -69,19 +79,20 @@ pub(crate) fn permute(state: &mut State) {
 }
 
 /// The output stream of SHAKE256.
-pub(crate) struct Shake256 {
+pub(crate) struct Shake256<C> {
+    cpu: C,
     state: State,
     next_lane: usize,
 }
 
-impl Shake256 {
+impl<C: Cpu> Shake256<C> {
     #[inline(always)]
-    pub fn new(input: &[u8]) -> Shake256 {
+    pub fn new(cpu: C, input: &[u8]) -> Self {
         let mut state = [0; 25];
         let (blocks, rest) = input.as_chunks::<RATE>();
         for block in blocks {
             absorb(&mut state, block);
-            permute(&mut state);
+            permute(cpu, &mut state);
         }
         let mut last = [0; RATE];
         last[..rest.len()].copy_from_slice(rest);
@@ -89,6 +100,7 @@ impl Shake256 {
         last[RATE - 1] |= 0x80;
         absorb(&mut state, &last);
         Shake256 {
+            cpu,
             state,
             next_lane: RATE / 8,
         }
@@ -99,7 +111,7 @@ impl Shake256 {
     pub fn read(&mut self, output: &mut [u8]) {
         for word in output.as_chunks_mut().0 {
             if self.next_lane == RATE / 8 {
-                permute(&mut self.state);
+                permute(self.cpu, &mut self.state);
                 self.next_lane = 0;
             }
             *word = self.state[self.next_lane].to_le_bytes();
@@ -113,4 +125,19 @@ fn absorb(state: &mut State, block: &[u8; RATE]) {
     for (lane, word) in state.iter_mut().zip(block.as_chunks().0) {
         *lane ^= u64::from_le_bytes(*word);
     }
+}
+
+/// The standard's Hash(b, e, C).
+#[inline(always)]
+pub(crate) fn session_key<C: Cpu>(
+    cpu: C,
+    valid: u8,
+    error: &[u8; N / 8],
+    ciphertext: &[u8; CIPHERTEXT_LEN],
+    key: &mut [u8; 32],
+) {
+    let mut preimage = [valid; 1 + N / 8 + CIPHERTEXT_LEN];
+    preimage[1..=N / 8].copy_from_slice(error);
+    preimage[1 + N / 8..].copy_from_slice(ciphertext);
+    Shake256::new(cpu, &preimage).read(key);
 }
