@@ -49,12 +49,9 @@ OUTLINE void keccak_permute(uint64_t state[25])
     uint64_t other[25], parity[5];
     UNROLL for (int x = 0; x < 5; x++)
         parity[x] = state[x] ^ state[x + 5] ^ state[x + 10] ^ state[x + 15] ^ state[x + 20];
-    /* The barriers keep the state in memory. It cannot fit in registers, and spills cost more. */
     for (int round = 0; round < 24; round += 2) {
         keccak_round(other, state, parity, ROUND_CONSTANTS[round]);
-        BARRIER(other);
         keccak_round(state, other, parity, ROUND_CONSTANTS[round + 1]);
-        BARRIER(state);
     }
 }
 

@@ -56,6 +56,11 @@ impl Kernel {
         Kernel(&pqwg_dagger_wide)
     }
 
+    #[cfg(test)]
+    pub fn is(self, other: Kernel) -> bool {
+        std::ptr::eq(self.0, other.0)
+    }
+
     /// Fastest first.
     #[cfg(target_arch = "x86_64")]
     pub fn vectorised() -> impl Iterator<Item = Kernel> {

@@ -1,18 +1,22 @@
 //! Encapsulation: sample an error vector e of weight t, and send its syndrome (I | T) e.
 
-use crate::cpu::Cpu;
+use std::array;
+use std::hint::black_box;
+
+use crate::cpu::{Bits, Cpu};
 use crate::keccak::{Shake256, session_key};
 use crate::{CIPHERTEXT_LEN, N, T};
 
 const ROW_WORDS: usize = (N / 8 - CIPHERTEXT_LEN) / 4;
 const TILE_ROWS: usize = 32;
+const TILE_WORDS: usize = TILE_ROWS / 2;
 /// Words of the random stream in one attempt at sampling.
 const CANDIDATES: usize = 2 * T;
 
-/// The same 32 columns of 32 successive rows.
+/// The same 32 columns of 32 successive rows. Word i has row i in its low half, and row 16 + i.
 #[derive(Clone, Copy)]
 #[repr(align(64))]
-struct Tile([u32; TILE_ROWS]);
+struct Tile([u64; TILE_WORDS]);
 
 /// The public matrix T, ordered so that a product reads it once from end to end, with each row's
 /// running sum in a vector lane of its own.
@@ -25,8 +29,10 @@ impl Matrix {
         let mut tiles = Vec::with_capacity(bands.len() * ROW_WORDS);
         for band in bands {
             tiles.extend((0..ROW_WORDS).map(|column| {
-                Tile(std::array::from_fn(|row| {
-                    u32::from_le_bytes(band[row * ROW_WORDS + column])
+                let entry =
+                    |row: usize| u64::from(u32::from_le_bytes(band[row * ROW_WORDS + column]));
+                Tile(array::from_fn(|row| {
+                    entry(row) | entry(TILE_WORDS + row) << 32
                 }))
             }));
         }
@@ -34,24 +40,43 @@ impl Matrix {
     }
 
     #[inline(always)]
-    pub fn syndrome(&self, error: &[u32; N / 32]) -> [u8; CIPHERTEXT_LEN] {
+    fn syndrome<C: Cpu>(&self, cpu: C, error: &[u32; N / 32]) -> [u8; CIPHERTEXT_LEN] {
         let (under_identity, under_matrix) = error.split_at(CIPHERTEXT_LEN / 4);
+        let doubled =
+            array::from_fn(|column| u64::from(under_matrix[column]).wrapping_mul(0x1_0000_0001));
         let mut syndrome = [0; CIPHERTEXT_LEN];
-        for (i, band) in self.0.as_chunks::<ROW_WORDS>().0.iter().enumerate() {
-            let mut sums = [0; TILE_ROWS];
-            for (tile, bits) in band.iter().zip(under_matrix) {
-                for (sum, word) in sums.iter_mut().zip(&tile.0) {
-                    *sum ^= word & bits;
-                }
-            }
-            let mut parities = under_identity[i];
-            for (row, sum) in sums.iter().enumerate() {
-                parities ^= (sum.count_ones() & 1) << row;
-            }
-            syndrome[4 * i..][..4].copy_from_slice(&parities.to_le_bytes());
+        for (i, band) in self.0.as_chunks().0.iter().enumerate() {
+            let bits = under_identity[i] ^ band_product(cpu, band, &doubled);
+            syndrome[4 * i..][..4].copy_from_slice(&bits.to_le_bytes());
         }
         syndrome
     }
+}
+
+/// The inner products of 32 rows with the error, each word of which comes twice over.
+#[inline(always)]
+fn band_product<C: Cpu>(cpu: C, band: &[Tile; ROW_WORDS], error: &[u64; ROW_WORDS]) -> u32 {
+    let width = C::Bits::WORDS;
+    let mut sums = [cpu.splat_bits(0); TILE_WORDS];
+    let sums = &mut sums[..TILE_WORDS / width];
+    for (tile, &bits) in band.iter().zip(error) {
+        let bits = cpu.splat_bits(bits);
+        for (i, sum) in sums.iter_mut().enumerate() {
+            *sum = sum.xor(cpu.load_bits(&tile.0[i * width..]).and(bits));
+        }
+    }
+    let mut words = [0; TILE_WORDS];
+    for (i, sum) in sums.iter().enumerate() {
+        sum.store(&mut words[i * width..]);
+    }
+    let mut parities = 0;
+    for (row, mut word) in words.into_iter().enumerate() {
+        for shift in [16, 8, 4, 2, 1] {
+            word ^= word >> shift;
+        }
+        parities |= (word & 0x1_0000_0001) << row;
+    }
+    (parities | parities >> 16) as u32
 }
 
 pub(crate) fn encapsulate<C: Cpu>(
@@ -66,7 +91,7 @@ pub(crate) fn encapsulate<C: Cpu>(
     );
     let ciphertext = cpu.run(
         #[inline(always)]
-        || matrix.syndrome(&error),
+        || matrix.syndrome(cpu, &error),
     );
     let mut error_bytes = [0; N / 8];
     for (bytes, word) in error_bytes.as_chunks_mut().0.iter_mut().zip(&error) {
@@ -96,7 +121,7 @@ fn sample_positions<C: Cpu>(cpu: C, coins: &[u8; 32]) -> [u16; T] {
 /// Each must move left by the number of rejects before it. Moving by that distance's bits, lowest
 /// first, never makes two collide, and needs no secret index.
 #[inline(always)]
-fn first_in_range(bytes: &[u8; 2 * CANDIDATES]) -> ([u16; T], bool) {
+pub(crate) fn first_in_range(bytes: &[u8; 2 * CANDIDATES]) -> ([u16; T], bool) {
     // A slot holds a position above its distance, or zero. The padding stays empty.
     let mut slots = [0u32; CANDIDATES + 64];
     let mut rejects = 0u32;
@@ -109,9 +134,8 @@ fn first_in_range(bytes: &[u8; 2 * CANDIDATES]) -> ([u16; T], bool) {
     // Seven bits suffice, since an attempt with more than t rejects fails.
     for bit in 0..7 {
         let moving = |slot: u32| slot & ((slot << (31 - bit)) as i32 >> 31) as u32;
-        let before = slots;
         for i in 0..CANDIDATES {
-            slots[i] = before[i] ^ moving(before[i]) | moving(before[i + (1 << bit)]);
+            slots[i] = slots[i] ^ moving(slots[i]) | moving(slots[i + (1 << bit)]);
         }
     }
     let mut positions = [0; T];
@@ -123,11 +147,12 @@ fn first_in_range(bytes: &[u8; 2 * CANDIDATES]) -> ([u16; T], bool) {
 
 /// Every pair is at most t/2 apart around a circle.
 #[inline(always)]
-fn all_distinct(positions: &[u16; T]) -> bool {
+pub(crate) fn all_distinct(positions: &[u16; T]) -> bool {
     let twice = [*positions; 2];
     let mut repeats = [0u16; T];
     for distance in 1..=T / 2 {
-        let rotated = &twice.as_flattened()[distance..][..T];
+        // Without `black_box`, the compiler builds each rotation lane by lane instead of loading it.
+        let rotated = &black_box(&twice).as_flattened()[distance..][..T];
         for i in 0..T {
             repeats[i] |= u16::from(positions[i] == rotated[i]).wrapping_neg();
         }
@@ -151,5 +176,5 @@ fn to_bits(positions: &[u16; T]) -> [u32; N / 32] {
 /// excuses this function by name, and sees what comes out of the table as public.
 #[inline(never)]
 fn declassify(bit: bool) -> bool {
-    std::hint::black_box(&[false, true])[usize::from(bit)]
+    black_box(&[false, true])[usize::from(bit)]
 }

@@ -63,7 +63,7 @@ impl Block {
 
     /// The first lanes. `COUNT` is a multiple of 8.
     #[inline(always)]
-    pub fn to_elements<const COUNT: usize>(self) -> [u16; COUNT] {
+    pub fn elements<const COUNT: usize>(&self) -> [u16; COUNT] {
         let mut elements = [0; COUNT];
         for (group, eight) in elements.as_chunks_mut::<8>().0.iter_mut().enumerate() {
             let mut bytes = [[0; 8]; 2];
@@ -93,7 +93,7 @@ impl Block {
     /// One vector of each plane.
     #[inline(always)]
     pub fn load<C: Cpu>(&self, cpu: C, word: usize) -> [C::Bits; M] {
-        let mut planes = [cpu.load_bits(&[0; WORDS]); M];
+        let mut planes = [cpu.splat_bits(0); M];
         for (vector, plane) in planes.iter_mut().zip(&self.0) {
             *vector = cpu.load_bits(&plane[word..]);
         }
@@ -134,7 +134,7 @@ pub(crate) fn sum<B: Bits>(mut a: [B; M], b: &[B; M]) -> [B; M] {
 /// `a` times the vectors at `word` of `b`, by schoolbook from the top coefficient down.
 #[inline(always)]
 pub(crate) fn product<C: Cpu>(cpu: C, a: &[C::Bits; M], b: &Block, word: usize) -> [C::Bits; M] {
-    let mut wide = [cpu.load_bits(&[0; WORDS]); 2 * M - 1];
+    let mut wide = [cpu.splat_bits(0); 2 * M - 1];
     macro_rules! unrolled {
         ($($degree:literal)*) => { $(add_coefficient::<C, $degree>(cpu, &mut wide, a, b, word);)* };
     }

@@ -11,9 +11,10 @@ use crate::keccak::Shake256;
 use crate::{CIPHERTEXT_LEN, SharedKey};
 
 /// How deep any operation goes. A test checks it.
-const STACK_BYTES: usize = if cfg!(optimised) { 32 << 10 } else { 88 << 10 };
+pub(crate) const STACK_BYTES: usize = if cfg!(optimised) { 32 << 10 } else { 88 << 10 };
 
 pub(crate) trait Kernel: Send + Sync {
+    #[cfg(test)]
     fn name(&self) -> &'static str;
     fn prepare(&self, key: &[u8; SECRET_KEY_LEN]) -> Decoder;
     fn encapsulate(&self, matrix: &Matrix, coins: &[u8; 32]) -> ([u8; CIPHERTEXT_LEN], SharedKey);
@@ -23,8 +24,9 @@ pub(crate) trait Kernel: Send + Sync {
 }
 
 impl<C: Cpu> Kernel for C {
+    #[cfg(test)]
     fn name(&self) -> &'static str {
-        C::NAME
+        std::any::type_name::<C>()
     }
 
     fn prepare(&self, key: &[u8; SECRET_KEY_LEN]) -> Decoder {

@@ -41,8 +41,6 @@ impl Avx2 {
 }
 
 impl Cpu for Avx2 {
-    const NAME: &'static str = "avx2";
-
     #[inline(always)]
     fn run<R>(self, work: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
@@ -98,14 +96,20 @@ impl Vectors for Avx2 {
     }
 
     #[inline(always)]
+    fn splat_bits(self, word: u64) -> Ymm {
+        // SAFETY: `self` proves AVX2.
+        Ymm(unsafe { _mm256_set1_epi64x(word as i64) })
+    }
+
+    #[inline(always)]
     fn zero_rows(self) -> Self::Rows {
-        [self.load_bits(&[0; 4]); 2 * T / 16]
+        [self.splat_bits(0); 2 * T / 16]
     }
 
     #[inline(always)]
     fn factor(self, scalar: u16) -> [Ymm; 4] {
         let multiples = self.multiples(scalar);
-        let mut tables = [self.load_bits(&[0; 4]); 4];
+        let mut tables = [self.splat_bits(0); 4];
         for (table, shuffles) in tables.iter_mut().zip(&TABLE_SHUFFLES) {
             for shuffle in shuffles {
                 // SAFETY: `self` proves AVX2, and the array has 32 bytes.

@@ -11,8 +11,6 @@ pub(crate) mod portable;
 
 /// An instruction set.
 pub(crate) trait Cpu: Vectors + Send + Sync + 'static {
-    const NAME: &'static str;
-
     /// Calls `work` in a function of its own, compiled for this instruction set. Only what is
     /// inlined into `work` gets the instructions, hence `#[inline(always)]` all over this crate.
     fn run<R>(self, work: impl FnOnce() -> R) -> R;
@@ -33,6 +31,9 @@ pub(crate) trait Vectors: Copy {
     fn reload_bits(self, words: &[u64]) -> Self::Bits {
         self.load_bits(words)
     }
+
+    /// Repeats one word.
+    fn splat_bits(self, word: u64) -> Self::Bits;
 
     fn zero_rows(self) -> Self::Rows;
 

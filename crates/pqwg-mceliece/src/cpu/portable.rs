@@ -10,8 +10,6 @@ const LANES: usize = 32;
 pub(crate) struct Portable;
 
 impl Cpu for Portable {
-    const NAME: &'static str = "portable";
-
     #[inline(never)]
     fn run<R>(self, work: impl FnOnce() -> R) -> R {
         work()
@@ -26,6 +24,11 @@ impl Vectors for Portable {
     #[inline(always)]
     fn load_bits(self, words: &[u64]) -> [u64; 2] {
         [words[0], words[1]]
+    }
+
+    #[inline(always)]
+    fn splat_bits(self, word: u64) -> [u64; 2] {
+        [word; 2]
     }
 
     #[inline(always)]

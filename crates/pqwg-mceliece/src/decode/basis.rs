@@ -27,12 +27,10 @@ pub(super) fn convert<C: Cpu>(cpu: C, polynomial: &mut Block) {
         }
         for size in (layer..5).rev() {
             let (third, shift) = (third_quarters(size), 1 << size);
-            for plane in &mut polynomial.0 {
-                for word in &mut plane[..2] {
-                    *word ^= *word >> shift & third;
-                    *word ^= (*word & third) >> shift;
-                }
-            }
+            map_words(cpu, polynomial, |word| {
+                let word = word ^ word >> shift & third;
+                word ^ (word & third) >> shift
+            });
         }
     }
 }
@@ -44,12 +42,10 @@ pub(super) fn convert_transposed<C: Cpu>(cpu: C, sums: &mut Block) {
     for (layer, twist) in TWISTS.iter().enumerate().rev() {
         for size in layer..5 {
             let (third, shift) = (third_quarters(size), 1 << size);
-            for plane in &mut sums.0 {
-                for word in &mut plane[..4] {
-                    *word ^= *word << shift & third;
-                    *word ^= (*word & third) << shift;
-                }
-            }
+            map_words(cpu, sums, |word| {
+                let word = word ^ word << shift & third;
+                word ^ (word & third) << shift
+            });
         }
         for [first, second, third, ..] in &mut sums.0 {
             if layer <= 5 {
@@ -62,4 +58,17 @@ pub(super) fn convert_transposed<C: Cpu>(cpu: C, sums: &mut Block) {
         }
         sums.multiply(cpu, twist, 3);
     }
+}
+
+/// Changes the first four words of each plane.
+#[inline(always)]
+fn map_words<C: Cpu>(cpu: C, block: &mut Block, change: impl Fn(u64) -> u64) {
+    cpu.run(
+        #[inline(always)]
+        || {
+            for [a, b, c, d, ..] in &mut block.0 {
+                [*a, *b, *c, *d] = [change(*a), change(*b), change(*c), change(*d)];
+            }
+        },
+    );
 }

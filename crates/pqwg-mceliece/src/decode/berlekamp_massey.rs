@@ -22,7 +22,7 @@ use crate::cpu::{Cpu, Elements, Select};
 const CELLS: usize = 2 * T;
 
 /// The first t + 1 coefficients of a multiple of C, and the length of the recurrence.
-pub(super) fn shortest_recurrence<C: Cpu>(cpu: C, syndromes: &[u16; CELLS]) -> ([u16; T + 1], u32) {
+pub(crate) fn shortest_recurrence<C: Cpu>(cpu: C, syndromes: &[u16; CELLS]) -> ([u16; T + 1], u32) {
     cpu.run(
         #[inline(always)]
         || run_steps(cpu, syndromes),
@@ -51,7 +51,8 @@ fn run_steps<C: Cpu>(cpu: C, syndromes: &[u16; CELLS]) -> ([u16; T + 1], u32) {
 
         let d = cpu.factor(discrepancy);
         let head = C::Elements::combine(&gamma, current[0], &d, earlier[0]);
-        discrepancy = head.first();
+        // The next step waits for this, so `black_box` stops the compiler from putting it off.
+        discrepancy = black_box(head.first());
         earlier[0] = earlier[0].select(current[0], grows);
         for row in 1..rows {
             current[row - 1] = C::Elements::combine(&gamma, current[row], &d, earlier[row]);

@@ -9,6 +9,8 @@
 //! a block, z^4 .. z^6 a word and z^7 .. z^12 a bit. Butterflies always join two whole blocks:
 //! for layers 4 to 6, [`exchange`] first trades a bit of the word's number for one of the block's.
 
+use std::hint::black_box;
+
 use super::basis;
 use super::tables::{LAST_FACTOR, LOW_HALVES, TWIDDLES};
 use crate::cpu::{Bits, Cpu};
@@ -17,10 +19,10 @@ use crate::field::{Block, M, WORDS, product, sum};
 const HALF: usize = 8;
 
 /// One element for each point of the field.
-pub(super) type Values = [Block; 2 * HALF];
+pub(crate) type Values = [Block; 2 * HALF];
 
 /// Evaluates a polynomial of up to 128 coefficients at every point.
-pub(super) fn evaluate<C: Cpu>(cpu: C, mut polynomial: Block, values: &mut Values) {
+pub(crate) fn evaluate<C: Cpu>(cpu: C, mut polynomial: Block, values: &mut Values) {
     cpu.run(
         #[inline(always)]
         || {
@@ -46,7 +48,7 @@ pub(super) fn evaluate<C: Cpu>(cpu: C, mut polynomial: Block, values: &mut Value
 }
 
 /// Lane j gets the sum of `value * point^j` over all points, for j below 192. Spoils `values`.
-pub(super) fn power_sums<C: Cpu>(cpu: C, values: &mut Values) -> Block {
+pub(crate) fn power_sums<C: Cpu>(cpu: C, values: &mut Values) -> Block {
     cpu.run(
         #[inline(always)]
         || {
@@ -134,6 +136,8 @@ fn exchange<const STRIDE: usize>(a: &mut Block, b: &mut Block) {
             let source = if word & STRIDE == 0 { &old_a } else { &old_b };
             (a[word], b[word]) = (source[word & !STRIDE], source[word | STRIDE]);
         }
+        // Keeps the compiler from vectorising across planes, and word by word within them.
+        black_box(a);
     }
 }
 
@@ -145,10 +149,12 @@ const IN_BLOCK: [usize; HALF] = [0, 8, 4, 12, 2, 10, 6, 14];
 /// Fills each word of one block with copies of its coefficient.
 #[inline(always)]
 fn spread(values: &mut Block, polynomial: &Block, source_word: usize, block: usize) {
+    // As constants, the shifts would be simplified one by one, and no longer form a vector.
+    let shifts = black_box(IN_WORD.map(|position| (63 - position - IN_BLOCK[block]) as u32));
     for (plane, source) in values.0.iter_mut().zip(&polynomial.0) {
-        let coefficients = source[source_word] >> IN_BLOCK[block];
-        for (word, position) in plane.iter_mut().zip(IN_WORD) {
-            *word = (coefficients >> position & 1).wrapping_neg();
+        let coefficients = source[source_word];
+        for (word, shift) in plane.iter_mut().zip(shifts) {
+            *word = (coefficients.wrapping_shl(shift) as i64 >> 63) as u64;
         }
     }
 }

@@ -2,8 +2,8 @@
 
 mod basis;
 mod benes;
-mod berlekamp_massey;
-mod fft;
+pub(crate) mod berlekamp_massey;
+pub(crate) mod fft;
 mod tables;
 
 use std::hint::black_box;
@@ -125,7 +125,7 @@ impl Decoder {
         for ((block, weights), mask) in values.iter_mut().zip(&*self.weights).zip(masks) {
             copy_masked(block, weights, mask);
         }
-        let syndromes = fft::power_sums(cpu, &mut values).to_elements();
+        let syndromes = fft::power_sums(cpu, &mut values).elements();
 
         let (locator, complexity) = berlekamp_massey::shortest_recurrence(cpu, &syndromes);
 

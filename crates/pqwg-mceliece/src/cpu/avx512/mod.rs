@@ -19,8 +19,6 @@ impl Avx512 {
 }
 
 impl Cpu for Avx512 {
-    const NAME: &'static str = "avx512";
-
     #[inline(always)]
     fn run<R>(self, work: impl FnOnce() -> R) -> R {
         #[target_feature(enable = "avx2,bmi1,bmi2,popcnt,avx512f,avx512bw,avx512vl,gfni")]

@@ -27,8 +27,14 @@ impl Vectors for Avx512 {
     }
 
     #[inline(always)]
+    fn splat_bits(self, word: u64) -> Zmm {
+        // SAFETY: `self` proves AVX-512.
+        Zmm(unsafe { _mm512_set1_epi64(word as i64) })
+    }
+
+    #[inline(always)]
     fn zero_rows(self) -> Self::Rows {
-        [[self.load_bits(&[0; 8]); 2]; 2 * T / 64]
+        [[self.splat_bits(0); 2]; 2 * T / 64]
     }
 
     /// The matrices from low byte to low, low to high, high to low and high to high.
