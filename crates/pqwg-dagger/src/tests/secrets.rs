@@ -70,9 +70,12 @@ const PROBED: usize = 160 << 10;
 const PAINT: u8 = 0xa5;
 
 /// Checks that the deepest stack that `work` touches is the end of a wipe of `wiped` bytes.
+#[track_caller]
 pub fn assert_wipes_its_stack(wiped: usize, work: impl Fn()) {
     /// The wipe's own call of `memset` goes a little deeper than its zeros.
     const SLACK: usize = 256;
+    /// Dropping the results uses the top of the stack again.
+    const REUSED: usize = 2048;
     // The first call does set-up, and has the dynamic linker resolve symbols.
     work();
     let mut stack = vec![PAINT; PROBED];
@@ -93,10 +96,10 @@ pub fn assert_wipes_its_stack(wiped: usize, work: impl Fn()) {
         PROBED - deepest_data
     );
     assert!(
-        stack[zeros..][..wiped - SLACK]
+        stack[zeros..][..wiped - REUSED]
             .iter()
             .all(|&byte| byte == 0),
-        "the wipe is short"
+        "no wipe reaches {} bytes deep", PROBED - zeros
     );
 }
 
