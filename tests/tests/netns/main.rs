@@ -6,4 +6,5 @@
 
 #![cfg(target_os = "linux")]
 
+mod manual;
 mod test_bed;
