@@ -5,11 +5,15 @@ use std::ffi::CString;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::time::{Duration, SystemTime};
 
 use crate::Host;
 
 /// The socket's buffer, which bounds what a capture holds between reads.
 const BUFFER: libc::c_int = 64 << 20;
+
+/// Asks when the kernel saw the packet that was last read. The libc crate lacks it.
+const SIOCGSTAMPNS: libc::Ioctl = 0x8907;
 
 /// A capture of the IP packets on one link, in both directions.
 pub struct Capture {
@@ -19,6 +23,8 @@ pub struct Capture {
 /// One captured IP packet. A batch that the link has yet to segment shows as one large packet.
 #[derive(Clone, Debug)]
 pub struct Packet {
+    /// When the kernel saw it.
+    pub time: SystemTime,
     /// Whether the capturing host sent it.
     pub outgoing: bool,
     /// Its source, with port 0 unless it is UDP or TCP.
@@ -64,7 +70,8 @@ impl Capture {
             let Ok(length) = usize::try_from(length) else { return packets };
             if matches!(u16::from_be(from.sll_protocol).into(), libc::ETH_P_IP | libc::ETH_P_IPV6) {
                 let outgoing = from.sll_pkttype == libc::PACKET_OUTGOING;
-                packets.extend(Packet::parse(&buffer[..length], outgoing));
+                let time = last_timestamp(&self.socket).expect("a packet has just been read");
+                packets.extend(Packet::parse(&buffer[..length], outgoing, time));
             }
         }
     }
@@ -84,7 +91,7 @@ impl Packet {
             && (self.source.port() == port || self.destination.port() == port)
     }
 
-    fn parse(bytes: &[u8], outgoing: bool) -> Option<Self> {
+    fn parse(bytes: &[u8], outgoing: bool, time: SystemTime) -> Option<Self> {
         fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
             bytes.get(at..)?.first_chunk().copied()
         }
@@ -103,6 +110,7 @@ impl Packet {
             _ => ((0, 0), body),
         };
         Some(Self {
+            time,
             outgoing,
             source: (source, ports.0).into(),
             destination: (destination, ports.1).into(),
@@ -110,6 +118,13 @@ impl Packet {
             payload: payload.to_vec(),
         })
     }
+}
+
+fn last_timestamp(socket: &OwnedFd) -> Option<SystemTime> {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: this request writes one timespec.
+    let known = unsafe { libc::ioctl(socket.as_raw_fd(), SIOCGSTAMPNS, &raw mut time) } == 0;
+    known.then(|| SystemTime::UNIX_EPOCH + Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
 }
 
 fn link_address(index: u32) -> libc::sockaddr_ll {
@@ -135,6 +150,8 @@ fn open(link: &str) -> io::Result<OwnedFd> {
         let fd = libc::socket(libc::AF_PACKET, libc::SOCK_DGRAM | libc::SOCK_CLOEXEC, 0);
         check(fd < 0)?;
         let socket = OwnedFd::from_raw_fd(fd);
+        // The first request turns timestamps on.
+        last_timestamp(&socket);
         let size = (&raw const buffer).cast();
         check(libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, size, 4) != 0)?;
         let address = link_address(index);
