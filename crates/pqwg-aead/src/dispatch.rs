@@ -18,7 +18,7 @@ pub(crate) enum Backend {
 }
 
 /// With fewer packets than this, the library is faster: our kernels pay for lanes that stay
-/// empty. Measured with AVX2 on Zen 3; `cargo bench --bench primitives aead` shows both sides.
+/// empty. Measured with AVX2 on Zen 3.
 const MIN_PACKETS: usize = 4;
 
 impl Backend {

@@ -1,0 +1,226 @@
+//! Each cryptographic primitive on its own.
+
+use std::cell::LazyCell;
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use aws_lc_rs::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
+use aws_lc_rs::agreement::{PrivateKey, UnparsedPublicKey, X25519, agree};
+use blake2::{Blake2s256, Digest};
+use criterion::{Criterion, SamplingMode};
+use pqwg_aead::{Key, Packet, TAG_LEN};
+use pqwg_benches::machine;
+use pqwg_benches::report::Report;
+use pqwg_benches::stats::{Samples, figure};
+
+const SAMPLES: usize = 10;
+
+/// Batches of packets: how many, their length, and the length of the last.
+const BATCHES: [(usize, usize, usize); 6] =
+    [(45, 1420, 700), (45, 1424, 700), (4, 1420, 1420), (1, 1420, 1420), (64, 64, 64), (4, 64, 64)];
+
+type Cipher<'a, T> = &'a dyn Fn(&mut [Packet<'_>]) -> T;
+
+struct Bench {
+    criterion: Criterion,
+    /// The operations other than the transport cipher, and their seconds.
+    operations: Vec<(String, f64)>,
+}
+
+impl Bench {
+    /// Has criterion measure `run`, which times one call. Returns the median of criterion's
+    /// samples in seconds, or NaN if a filter left the case out.
+    fn measure(&mut self, group: &str, name: &str, mut run: impl FnMut() -> Duration) -> f64 {
+        let mut means = Vec::new();
+        let mut group = self.criterion.benchmark_group(group);
+        group.sampling_mode(SamplingMode::Flat).bench_function(name, |bencher| {
+            bencher.iter_custom(|count| {
+                let total: Duration = (0..count).map(|_| run()).sum();
+                means.push(total.as_secs_f64() / count as f64);
+                total
+            });
+        });
+        // The earlier ones were the warm-up.
+        means.into_iter().rev().take(SAMPLES).collect::<Samples>().median()
+    }
+
+    fn operation(&mut self, primitive: &str, name: &str, run: impl FnMut() -> Duration) {
+        let seconds = self.measure(primitive, name, run);
+        if seconds.is_finite() {
+            self.operations.push((format!("{primitive} {name}"), seconds));
+        }
+    }
+}
+
+fn time<T>(work: impl FnOnce() -> T) -> Duration {
+    let start = Instant::now();
+    black_box(work());
+    start.elapsed()
+}
+
+/// Different coins for each call, since the time of rejection sampling depends on them.
+fn coins<const N: usize>() -> [u8; N] {
+    let mut coins = [0; N];
+    aws_lc_rs::rand::fill(&mut coins).expect("the system has randomness");
+    coins
+}
+
+fn time_with_coins<const N: usize, T>(work: impl FnOnce([u8; N]) -> T) -> Duration {
+    let coins = coins();
+    time(|| work(coins))
+}
+
+macro_rules! ml_kem {
+    ($bench:expr, $name:literal, $kem:ident) => {{
+        use libcrux_ml_kem::$kem::{decapsulate, encapsulate, generate_key_pair};
+        let keys = generate_key_pair(coins());
+        let (ciphertext, _) = encapsulate(keys.public_key(), coins());
+        $bench.operation($name, "keygen", || time_with_coins(generate_key_pair));
+        $bench.operation($name, "encapsulate", || {
+            time_with_coins(|coins| encapsulate(keys.public_key(), coins))
+        });
+        $bench.operation($name, "decapsulate", || {
+            time(|| decapsulate(keys.private_key(), black_box(&ciphertext)))
+        });
+    }};
+}
+
+fn main() {
+    let criterion = Criterion::default()
+        .warm_up_time(Duration::from_millis(100))
+        .measurement_time(Duration::from_millis(500))
+        .sample_size(SAMPLES)
+        .nresamples(5000)
+        .configure_from_args();
+    let mut bench = Bench { criterion, operations: Vec::new() };
+    let ciphers: Vec<_> = BATCHES.iter().filter_map(|&batch| aead(&mut bench, batch)).collect();
+    dagger(&mut bench);
+    mceliece(&mut bench);
+    ml_kem!(bench, "ml-kem-768", mlkem768);
+    ml_kem!(bench, "ml-kem-1024", mlkem1024);
+    classical(&mut bench);
+    bench.criterion.final_summary();
+
+    // Only `cargo bench` asks for figures; `cargo test` has just run each case once.
+    if !std::env::args().any(|argument| argument == "--bench") {
+        return;
+    }
+    let mut report = Report::new("primitives");
+    let ours = format!("ChaCha20-Poly1305 ({}), GB/s", pqwg_aead::backend_name());
+    report.table(&[&ours, "Seal", "aws-lc-rs", "Open", "aws-lc-rs"], ciphers);
+    let operations = bench.operations.into_iter();
+    report.table(&["Operation", "µs"], operations.map(|(name, s)| vec![name, figure(s * 1e6)]));
+    report.text(machine::describe(&["aws-lc-rs", "libcrux-ml-kem"].map(machine::locked_version)));
+    report.publish();
+}
+
+/// Measures one shape of batch, and returns its row of the table.
+fn aead(bench: &mut Bench, (count, len, last): (usize, usize, usize)) -> Option<Vec<String>> {
+    // As in a run of datagrams, each packet follows a header.
+    const HEADER_LEN: usize = 16;
+    let overhead = HEADER_LEN + TAG_LEN;
+    let text_len = (count - 1) * len + last;
+    let mut buffer = vec![0; text_len + count * overhead];
+    let mut packets: Vec<Packet<'_>> = (0..)
+        .zip(buffer.chunks_mut(len + overhead))
+        .map(|(counter, datagram)| Packet { counter, data: &mut datagram[HEADER_LEN..] })
+        .collect();
+
+    let key = Key::new(&[1; 32]);
+    let library = UnboundKey::new(&CHACHA20_POLY1305, &[1; 32]).expect("the key has 32 bytes");
+    let library = LessSafeKey::new(library);
+    let seal: [Cipher<'_, ()>; 2] =
+        [&|packets| key.seal(packets), &|packets| library_seal(&library, packets)];
+    let open: [Cipher<'_, usize>; 2] =
+        [&|packets| key.open(packets).count_ones() as usize, &|packets| {
+            library_open(&library, packets)
+        }];
+
+    let group = format!("aead/{count}x{len}");
+    let mut seconds = Vec::new();
+    for (seal, name) in seal.iter().zip(["seal", "seal with aws-lc-rs"]) {
+        seconds.push(bench.measure(&group, name, || time(|| seal(&mut packets))));
+    }
+    for (open, name) in open.iter().zip(["open", "open with aws-lc-rs"]) {
+        seconds.push(bench.measure(&group, name, || {
+            key.seal(&mut packets);
+            time(|| assert_eq!(open(&mut packets), count))
+        }));
+    }
+    let ending = if last == len { String::new() } else { format!(", the last of {last}") };
+    let label = format!("{count} × {len} bytes{ending}");
+    let rates = seconds.iter().map(|seconds| figure(text_len as f64 / seconds / 1e9));
+    seconds.iter().any(|s| s.is_finite()).then(|| [label].into_iter().chain(rates).collect())
+}
+
+fn nonce(counter: u64) -> Nonce {
+    let mut nonce = [0; 12];
+    nonce[4..].copy_from_slice(&counter.to_le_bytes());
+    Nonce::assume_unique_for_key(nonce)
+}
+
+fn library_seal(key: &LessSafeKey, packets: &mut [Packet<'_>]) {
+    for packet in packets {
+        let (text, slot) = packet.data.split_at_mut(packet.data.len() - TAG_LEN);
+        let tag = key.seal_in_place_separate_tag(nonce(packet.counter), Aad::empty(), text);
+        slot.copy_from_slice(tag.expect("the packet is short").as_ref());
+    }
+}
+
+fn library_open(key: &LessSafeKey, packets: &mut [Packet<'_>]) -> usize {
+    let opened = packets.iter_mut().filter_map(|packet| {
+        key.open_in_place(nonce(packet.counter), Aad::empty(), packet.data).ok().map(drop)
+    });
+    opened.count()
+}
+
+fn dagger(bench: &mut Bench) {
+    use pqwg_dagger::{encapsulate, keygen};
+    let seed = coins();
+    let (public, _) = keygen(&seed);
+    let (ciphertext, _) = encapsulate(&public, &coins());
+    bench.operation("dagger", "keygen", || time_with_coins(|coins| keygen(&coins)));
+    bench.operation("dagger", "encapsulate", || time_with_coins(|c| encapsulate(&public, &c)));
+    bench.operation("dagger", "decapsulate", || {
+        let (_, secret) = keygen(&seed);
+        time(|| secret.decapsulate(&ciphertext))
+    });
+}
+
+fn mceliece(bench: &mut Bench) {
+    use pqwg_mceliece::{PublicKey, keygen};
+    let keys = LazyCell::new(|| {
+        let (bytes, secret) = keygen(&[1; 32]);
+        let public = PublicKey::from_bytes(&bytes).expect("the key was just made");
+        let (ciphertext, _) = public.encapsulate(&coins());
+        (bytes, public, secret, ciphertext)
+    });
+    bench.operation("mceliece", "keygen", || time_with_coins(|coins| keygen(&coins)));
+    bench.operation("mceliece", "load a public key", || {
+        let (bytes, ..) = &*keys;
+        time(|| PublicKey::from_bytes(bytes))
+    });
+    bench.operation("mceliece", "encapsulate", || {
+        let (_, public, ..) = &*keys;
+        time_with_coins(|coins| public.encapsulate(&coins))
+    });
+    bench.operation("mceliece", "decapsulate", || {
+        let (.., secret, ciphertext) = &*keys;
+        time(|| secret.decapsulate(ciphertext))
+    });
+}
+
+fn classical(bench: &mut Bench) {
+    let keygen = |coins: [u8; 32]| {
+        let secret = PrivateKey::from_private_key(&X25519, &coins).expect("any 32 bytes will do");
+        (secret.compute_public_key().expect("every secret has a public key"), secret)
+    };
+    let ((theirs, _), (_, ours)) = (keygen(coins()), keygen(coins()));
+    bench.operation("x25519", "keygen", || time_with_coins(keygen));
+    bench.operation("x25519", "agree", || {
+        time(|| agree(&ours, UnparsedPublicKey::new(&X25519, &theirs), (), |shared| Ok(shared[0])))
+    });
+    bench.operation("blake2s", "of 1,024 bytes", || {
+        time(|| Blake2s256::digest(black_box([0; 1024])))
+    });
+}
