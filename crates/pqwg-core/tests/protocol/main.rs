@@ -1,0 +1,8 @@
+//! The behaviour of protocol section 6, through the public interface and on a virtual clock.
+
+mod configuration;
+mod handshakes;
+mod load;
+mod network;
+mod timers;
+mod transport;

@@ -1,0 +1,322 @@
+//! Devices joined by a virtual network. Timers run only when a device has asked for them.
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Mutex;
+use std::time::{Duration, SystemTime};
+
+use pqwg_core::{Change, Device, DropCause, Event, Fingerprint, Now, Outcome, Output, Path};
+use pqwg_core::{PeerConfig, PeerStatus, PrivateKey, Suite};
+
+/// The hosts of a `pair`. A knows where B is.
+pub const A: usize = 0;
+pub const B: usize = 1;
+
+/// One suite of each kind of behaviour: classical, one datagram, and several.
+pub const KINDS: [Suite; 3] = [Suite::WireGuard, Suite::Pqwg, Suite::L3MlKem768];
+
+pub fn seconds(count: f64) -> Duration {
+    Duration::from_secs_f64(count)
+}
+
+/// Keys are shared between tests, because McEliece makes them slowly.
+pub fn key(suite: Suite, number: usize) -> PrivateKey {
+    static KEYS: Mutex<BTreeMap<(Suite, usize), PrivateKey>> = Mutex::new(BTreeMap::new());
+    let make = || PrivateKey::from_bytes(suite, seed(number));
+    KEYS.lock().unwrap().entry((suite, number)).or_insert_with(make).clone()
+}
+
+fn seed(number: usize) -> [u8; 32] {
+    let mut seed = [0x55; 32];
+    seed[8..16].copy_from_slice(&(number as u64).to_le_bytes());
+    seed
+}
+
+pub fn inner_address(host: usize) -> Ipv4Addr {
+    Ipv4Addr::from(0x0a00_0001 + host as u32)
+}
+
+pub fn ip_packet(source: Ipv4Addr, destination: Ipv4Addr, payload: &[u8]) -> Vec<u8> {
+    let len = (20 + payload.len() as u16).to_be_bytes();
+    let header = [0x45, 0, len[0], len[1], 0, 0, 0, 0, 64, 253, 0, 0];
+    [&header[..], &source.octets(), &destination.octets(), payload].concat()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    InitHello,
+    RespHello,
+    InitConf,
+    CookieReply,
+    Keepalive,
+    Data,
+}
+
+#[derive(Clone, Debug)]
+pub struct Datagram {
+    pub sent: Duration,
+    pub from: SocketAddr,
+    pub to: SocketAddr,
+    pub bytes: Vec<u8>,
+}
+
+impl Datagram {
+    pub fn kind(&self) -> Kind {
+        match (self.bytes[0], self.bytes.len()) {
+            (1 | 5, _) => Kind::InitHello,
+            (2 | 6, _) => Kind::RespHello,
+            (7, _) => Kind::InitConf,
+            (3, _) => Kind::CookieReply,
+            (_, 32) => Kind::Keepalive,
+            _ => Kind::Data,
+        }
+    }
+}
+
+pub struct Host {
+    pub device: Device,
+    pub key: PrivateKey,
+    pub address: SocketAddr,
+    /// The wall clock's reading at time zero.
+    pub epoch: SystemTime,
+    /// The payloads that it has received.
+    pub received: Vec<Vec<u8>>,
+    pub events: Vec<Event>,
+    /// While set, it runs no timers and does no public-key work.
+    pub frozen: bool,
+    deadline: Option<Duration>,
+}
+
+pub struct Network {
+    pub time: Duration,
+    pub hosts: Vec<Host>,
+    /// One way.
+    pub delay: Duration,
+    /// Every datagram sent, lost ones too.
+    pub log: Vec<Datagram>,
+    loses: Box<dyn FnMut(&Datagram) -> bool>,
+    in_flight: BTreeMap<(Duration, usize), Datagram>,
+    devices_made: usize,
+}
+
+impl Network {
+    pub fn new() -> Network {
+        Network {
+            time: Duration::ZERO,
+            hosts: Vec::new(),
+            delay: seconds(0.01),
+            log: Vec::new(),
+            loses: Box::new(|_| false),
+            in_flight: BTreeMap::new(),
+            devices_made: 0,
+        }
+    }
+
+    pub fn pair(suite: Suite) -> Network {
+        let mut network = Network::new();
+        network.add_host(key(suite, A));
+        network.add_host(key(suite, B));
+        network.dial(A, B, |_| {});
+        network.configure(B, A, |_| {});
+        network
+    }
+
+    /// A pair with a session and no timer pending, and an empty log. The time is about 12 s.
+    pub fn connected(suite: Suite) -> Network {
+        let mut network = Network::pair(suite);
+        assert!(network.reaches(A, B));
+        network.run(11.0);
+        network.log.clear();
+        network
+    }
+
+    pub fn add_host(&mut self, key: PrivateKey) -> usize {
+        let host = self.hosts.len();
+        let device = self.new_device();
+        self.hosts.push(Host {
+            device,
+            key: key.clone(),
+            address: (Ipv4Addr::from(0xc612_0001 + host as u32), 51820).into(),
+            epoch: SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000),
+            received: Vec::new(),
+            events: Vec::new(),
+            frozen: false,
+            deadline: None,
+        });
+        self.apply(host, Change::new().set_private_key(key));
+        host
+    }
+
+    fn new_device(&mut self) -> Device {
+        self.devices_made += 1;
+        Device::new(seed(!self.devices_made))
+    }
+
+    /// Keeps the host's key, and loses everything else.
+    pub fn restart(&mut self, host: usize) {
+        self.hosts[host].device = self.new_device();
+        self.apply(host, Change::new().set_private_key(self.hosts[host].key.clone()));
+    }
+
+    pub fn lose(&mut self, loses: impl FnMut(&Datagram) -> bool + 'static) {
+        self.loses = Box::new(loses);
+    }
+
+    pub fn heal(&mut self) {
+        self.lose(|_| false);
+    }
+
+    pub fn fingerprint(&self, host: usize) -> Fingerprint {
+        self.hosts[host].key.public_key().fingerprint()
+    }
+
+    pub fn peer_config(&self, peer: usize) -> PeerConfig {
+        let mut config = PeerConfig::new(self.hosts[peer].key.public_key());
+        config.allowed_ips.push(std::net::IpAddr::from(inner_address(peer)).into());
+        config
+    }
+
+    pub fn configure(&mut self, host: usize, peer: usize, edit: impl FnOnce(&mut PeerConfig)) {
+        let mut config = self.peer_config(peer);
+        edit(&mut config);
+        self.apply(host, Change::new().set_peer(config));
+    }
+
+    /// Configures `peer` with its endpoint.
+    pub fn dial(&mut self, host: usize, peer: usize, edit: impl FnOnce(&mut PeerConfig)) {
+        let endpoint = self.hosts[peer].address;
+        self.configure(host, peer, |config| {
+            config.endpoint = Some(endpoint);
+            edit(config);
+        });
+    }
+
+    pub fn apply(&mut self, host: usize, change: Change) {
+        self.act(host, |device, now, out| device.apply(change, now, out)).unwrap();
+    }
+
+    pub fn now(&self, host: usize) -> Now {
+        Now::new(self.time, self.hosts[host].epoch + self.time)
+    }
+
+    /// Calls a device, then does what its output asks.
+    pub fn act<T>(&mut self, host: usize, call: impl FnOnce(&Device, Now, &mut Output) -> T) -> T {
+        let (now, mut out) = (self.now(host), Output::new());
+        let host = &mut self.hosts[host];
+        let result = call(&host.device, now, &mut out);
+        if out.wants_handshake() && !host.frozen {
+            while host.device.run_handshake(now, &mut out) || host.device.prepare() {}
+        }
+        host.deadline = host.deadline.into_iter().chain(out.deadline()).min();
+        host.events.extend(out.events());
+        let from = host.address;
+        for transmit in out.transmits() {
+            for bytes in transmit.datagrams().map(<[u8]>::to_vec) {
+                let datagram = Datagram { sent: self.time, from, to: transmit.path.remote, bytes };
+                if !(self.loses)(&datagram) {
+                    self.in_flight
+                        .insert((self.time + self.delay, self.log.len()), datagram.clone());
+                }
+                self.log.push(datagram);
+            }
+        }
+        result
+    }
+
+    pub fn thaw(&mut self, host: usize) {
+        self.hosts[host].frozen = false;
+        self.act(host, |device, now, out| while device.run_handshake(now, out) {});
+    }
+
+    pub fn send(&mut self, from: usize, to: usize, payload: &[u8]) {
+        self.send_packet(from, &ip_packet(inner_address(from), inner_address(to), payload));
+    }
+
+    pub fn send_packet(&mut self, from: usize, packet: &[u8]) {
+        self.act(from, |device, now, out| device.seal([packet], now, out));
+    }
+
+    /// Sends one packet, and says whether it arrived within a second.
+    pub fn reaches(&mut self, from: usize, to: usize) -> bool {
+        let payload = format!("sent at {:?}", self.time).into_bytes();
+        self.send(from, to, &payload);
+        self.run(1.0);
+        self.hosts[to].received.contains(&payload)
+    }
+
+    /// Hands a datagram over at once.
+    pub fn deliver(&mut self, datagram: &Datagram) {
+        let Some(host) = self.hosts.iter().position(|host| host.address == datagram.to) else {
+            return;
+        };
+        let (mut bytes, mut received) = (datagram.bytes.clone(), Vec::new());
+        let arrival = (Path::new(datagram.from), &mut bytes[..]);
+        self.act(host, |device, now, out| {
+            device.open([arrival], now, out, |_, packet| received.push(packet[20..].to_vec()))
+        });
+        self.hosts[host].received.append(&mut received);
+    }
+
+    /// Returns the datagrams that `action` causes at once, instead of sending them.
+    pub fn intercept(&mut self, action: impl FnOnce(&mut Network)) -> Vec<Datagram> {
+        let (start, loses) =
+            (self.log.len(), std::mem::replace(&mut self.loses, Box::new(|_| true)));
+        action(self);
+        self.loses = loses;
+        self.log[start..].to_vec()
+    }
+
+    pub fn run(&mut self, duration: f64) {
+        self.run_until(self.time + seconds(duration));
+    }
+
+    pub fn run_until(&mut self, end: Duration) {
+        loop {
+            let arrival = self.in_flight.first_key_value().map(|(&(at, _), _)| (at, None));
+            let awake = self.hosts.iter().enumerate().filter(|(_, host)| !host.frozen);
+            let timers = awake.filter_map(|(index, host)| Some((host.deadline?, Some(index))));
+            let Some((at, timer_of)) = timers.chain(arrival).min().filter(|&(at, _)| at <= end)
+            else {
+                break;
+            };
+            self.time = self.time.max(at);
+            if let Some(host) = timer_of {
+                self.hosts[host].deadline = None;
+                let next = self.act(host, |device, now, out| device.handle_timeout(now, out));
+                assert!(next.is_none_or(|next| next > self.time), "a timer would spin");
+                self.hosts[host].deadline = self.hosts[host].deadline.into_iter().chain(next).min();
+            } else {
+                let (_, datagram) = self.in_flight.pop_first().unwrap();
+                self.deliver(&datagram);
+            }
+        }
+        self.time = end;
+    }
+
+    /// When `host` sent each message of this kind, in seconds.
+    pub fn times(&self, host: usize, kind: Kind) -> Vec<f64> {
+        let wanted = |datagram: &&Datagram| {
+            datagram.from == self.hosts[host].address
+                && datagram.kind() == kind
+                && datagram.bytes[2] == 0
+        };
+        self.log.iter().filter(wanted).map(|datagram| datagram.sent.as_secs_f64()).collect()
+    }
+
+    pub fn status(&self, host: usize, peer: usize) -> PeerStatus {
+        self.hosts[host].device.peer(self.fingerprint(peer), self.now(host)).unwrap()
+    }
+
+    pub fn drops(&self, host: usize, cause: DropCause) -> u64 {
+        self.hosts[host].device.counters().drops(cause)
+    }
+
+    pub fn completed(&self, host: usize) -> u64 {
+        let counters = self.hosts[host].device.counters();
+        Suite::ALL.iter().map(|&suite| counters.handshakes(suite, Outcome::Completed)).sum()
+    }
+
+    pub fn has_timer(&self, host: usize) -> bool {
+        self.hosts[host].deadline.is_some()
+    }
+}
