@@ -15,6 +15,8 @@ use crate::time::{Moment, Timestamp};
 use crate::wire::Sid;
 
 const MAX_ANSWERED: usize = 65_536;
+/// A suffix leaves 256 sids, and some must stay free.
+const MAX_ANSWERED_WITH_SUFFIX: usize = 128;
 
 /// An InitHello that we answered. It has changed nothing about its peer, and may never.
 pub struct Answered {
@@ -51,6 +53,8 @@ pub struct Directory {
     slots: HashMap<Sid, Slot>,
     answered_by_age: BTreeSet<(Moment, Sid)>,
     answered_transcripts: HashSet<Hash>,
+    /// If set, the last three bytes of every sid, by which BoringTun's users find a tunnel.
+    pub sid_suffix: Option<[u8; 3]>,
 }
 
 impl Directory {
@@ -60,7 +64,10 @@ impl Directory {
 
     pub fn unused_sid(&self, mut draw: impl FnMut() -> Sid) -> Sid {
         loop {
-            let sid = draw();
+            let mut sid = draw();
+            if let Some(suffix) = &self.sid_suffix {
+                sid[1..].copy_from_slice(suffix);
+            }
             if !self.slots.contains_key(&sid) {
                 return sid;
             }
@@ -75,7 +82,9 @@ impl Directory {
     pub fn insert(&mut self, sid: Sid, slot: Slot) {
         self.remove(sid);
         if let Slot::Answered(answered) = &slot {
-            if self.answered_by_age.len() >= MAX_ANSWERED {
+            let limit =
+                if self.sid_suffix.is_some() { MAX_ANSWERED_WITH_SUFFIX } else { MAX_ANSWERED };
+            if self.answered_by_age.len() >= limit {
                 self.remove_oldest_answered();
             }
             self.answered_by_age.insert((answered.sent, sid));

@@ -41,6 +41,8 @@ mod wire;
 
 pub use change::{Change, ConfigError, PeerConfig};
 pub use counters::{Counters, DropCause, Outcome};
+#[cfg(feature = "boringtun")]
+pub use device::boringtun;
 pub use device::{Device, PeerStatus, Sealer};
 pub use event::{Event, Failure};
 pub use keys::{Fingerprint, KeyError, PeerKey, PresharedKey, PrivateKey, PublicKey, SecretText};

@@ -9,6 +9,7 @@ const WINDOW: u64 = (WORDS - 1) * 64;
 #[derive(Default)]
 pub struct ReplayWindow {
     highest: u64,
+    admitted: u64,
     /// Made on first use, so that an unconfirmed session stays small.
     ring: Option<Box<[u64; WORDS as usize]>>,
 }
@@ -28,7 +29,18 @@ impl ReplayWindow {
         let (word, bit) = (&mut ring[slot(counter / 64)], 1 << (counter % 64));
         let fresh = *word & bit == 0;
         *word |= bit;
+        self.admitted += u64::from(fresh);
         fresh
+    }
+
+    /// The share of the counters so far that never came.
+    #[cfg(feature = "boringtun")]
+    pub fn loss(&self) -> f32 {
+        if self.admitted == 0 {
+            0.0
+        } else {
+            1.0 - self.admitted as f32 / (self.highest + 1) as f32
+        }
     }
 }
 

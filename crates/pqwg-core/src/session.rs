@@ -22,7 +22,7 @@ pub struct Session {
     send_key: Key,
     receive_key: Key,
     next_counter: AtomicU64,
-    replay: Mutex<ReplayWindow>,
+    pub replay: Mutex<ReplayWindow>,
 }
 
 impl Session {

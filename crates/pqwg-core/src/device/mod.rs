@@ -12,6 +12,8 @@
 //! `random` last of all. None is held during public-key work: a handshake takes a snapshot,
 //! computes, and commits only if the peer's epoch has not moved.
 
+#[cfg(feature = "boringtun")]
+pub mod boringtun;
 mod configure;
 mod initiate;
 mod locked;

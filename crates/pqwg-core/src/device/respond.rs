@@ -239,15 +239,18 @@ impl LockedPeer<'_> {
         }
         self.heard_from(path, 0);
 
+        let crossed = self.state.sessions.last().is_some_and(|last| {
+            last.role == Role::Initiator && last.born.abs_diff(session.born) < REKEY_TIMEOUT
+        });
         // Plain WireGuard's responder leaves rekeying to the initiator, but a crossing can leave
         // a pair with no initiator.
-        let crossed = |last: &Arc<Session>| {
-            last.role == Role::Initiator && last.born.abs_diff(session.born) < REKEY_TIMEOUT
-        };
-        let rekeys = suite.is_post_quantum() || self.state.sessions.last().is_some_and(crossed);
-        let rekey_after =
-            rekeys.then_some(RESPONDER_REKEYS_AFTER[usize::from(answered.our_id_is_greater)]);
-        self.install(session.clone(), rekey_after);
+        let rekey_after = RESPONDER_REKEYS_AFTER[usize::from(answered.our_id_is_greater)];
+        self.install(session.clone(), (crossed || suite.is_post_quantum()).then_some(rekey_after));
+        // Keepalives that stayed in step would make every rekey cross again.
+        if crossed && !answered.our_id_is_greater {
+            let early = self.state.persistent_keepalive.map(|interval| self.now + interval / 2);
+            self.state.timers.persistent_keepalive = early;
+        }
 
         // Our own attempts stay answerable, but no more are needed.
         (self.state.call.next, self.state.call.awaits_reply) = (Next::Never, false);

@@ -65,7 +65,7 @@ impl Device {
         (Ok(peer.clone()), 1 + destinations.take_while(|next| next.is_some_and(same_peer)).count())
     }
 
-    fn seal_run(&self, peer: &Arc<Peer>, run: &[Staged], now: Now, out: &mut Output) {
+    pub(super) fn seal_run(&self, peer: &Arc<Peer>, run: &[Staged], now: Now, out: &mut Output) {
         let mut locked = self.lock(peer, now, out);
         let Some(permit) = locked.permit(run) else {
             return locked.hold(run);
@@ -123,7 +123,7 @@ pub(crate) struct Staged {
 
 impl Staged {
     #[inline]
-    fn new(
+    pub(super) fn new(
         packet_len: usize,
         mtu: usize,
         out: &mut Output,
