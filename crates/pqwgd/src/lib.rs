@@ -1,6 +1,8 @@
 //! A post-quantum WireGuard daemon, and the library behind it.
 
 pub mod config;
+#[allow(dead_code, unused_imports)]
+mod host;
 mod status;
 #[cfg(feature = "cli")]
 mod uapi {

@@ -1,0 +1,110 @@
+//! PreUp, PostUp, PreDown and PostDown.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::process::Stdio;
+
+use super::error::{Context, Error};
+use super::journal::{Entry, Journal};
+use super::program;
+use crate::config::Interface;
+
+pub(super) struct Hooks {
+    name: String,
+    /// What `%i` stands for. On macOS that is the `utun` link, not the configuration's name.
+    link: String,
+    pre_up: Vec<String>,
+    post_up: Vec<String>,
+    pre_down: Vec<String>,
+    post_down: Vec<String>,
+}
+
+impl Hooks {
+    /// A reload does not change the hooks: those that run at the end undo those that ran first.
+    pub fn new(name: &str, interface: &Interface) -> Self {
+        Self {
+            name: name.to_owned(),
+            link: name.to_owned(),
+            pre_up: interface.pre_up.clone(),
+            post_up: interface.post_up.clone(),
+            pre_down: interface.pre_down.clone(),
+            post_down: interface.post_down.clone(),
+        }
+    }
+
+    pub fn set_link(&mut self, link: &str) {
+        link.clone_into(&mut self.link);
+    }
+
+    /// Runs the down hooks that a killed run still owes, or each start would add its firewall
+    /// rules once more.
+    pub fn finish_killed_run(&self, journal: &mut Journal) {
+        if journal.entries().contains(&Entry::Hooks) {
+            self.pre_down();
+            self.post_down();
+            self.forget(journal);
+        }
+    }
+
+    pub fn pre_up(&self) -> Result<(), Error> {
+        self.each("PreUp", &self.pre_up).collect()
+    }
+
+    pub fn post_up(&self, journal: &mut Journal) -> Result<(), Error> {
+        if !(self.pre_down.is_empty() && self.post_down.is_empty()) {
+            journal.record([Entry::Hooks])?;
+        }
+        self.each("PostUp", &self.post_up).collect()
+    }
+
+    pub fn pre_down(&self) {
+        self.each("PreDown", &self.pre_down).for_each(warn_on_failure);
+    }
+
+    pub fn post_down(&self) {
+        self.each("PostDown", &self.post_down).for_each(warn_on_failure);
+    }
+
+    pub fn forget(&self, journal: &mut Journal) {
+        journal.retain(|entry| *entry != Entry::Hooks);
+    }
+
+    /// Runs one command for each item taken. A command may hold a key, so it is never quoted.
+    fn each<'a>(
+        &'a self,
+        key: &'a str,
+        commands: &'a [String],
+    ) -> impl Iterator<Item = Result<(), Error>> + 'a {
+        commands.iter().zip(1..).map(move |(command, number)| {
+            tracing::debug!("running {key} hook {number}");
+            self.run(command).cannot(format_args!("run {key} hook {number}"))
+        })
+    }
+
+    fn run(&self, command: &str) -> io::Result<()> {
+        let mut command = command.replace("%i", &self.link);
+        if cfg!(target_os = "macos") {
+            command = command.replace("%I", &self.name);
+        }
+        // wg-quick's hooks inherit these options from it.
+        let (shell, options) = match program::find("bash") {
+            Some(_) => ("bash", &["-e", "-o", "pipefail"][..]),
+            None => ("sh", &["-e"][..]),
+        };
+        let log = io::stderr().as_fd().try_clone_to_owned().map_or(Stdio::null(), Stdio::from);
+        let status = program::command(shell)?
+            .args(options)
+            .args(["-c", &command])
+            .env("INTERFACE", &self.name)
+            .stdin(Stdio::null())
+            .stdout(log)
+            .status()?;
+        if status.success() { Ok(()) } else { Err(io::Error::other(status.to_string())) }
+    }
+}
+
+fn warn_on_failure(result: Result<(), Error>) {
+    if let Err(error) = result {
+        tracing::warn!("{error}");
+    }
+}

@@ -1,0 +1,214 @@
+//! Netlink's framing, which routing and nftables share.
+
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::OwnedFd;
+
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
+
+pub(super) const CREATE: u16 = libc::NLM_F_CREATE as u16;
+pub(super) const EXCLUSIVE: u16 = libc::NLM_F_EXCL as u16;
+pub(super) const APPEND: u16 = libc::NLM_F_APPEND as u16;
+pub(super) const DUMP: u16 = libc::NLM_F_DUMP as u16;
+
+const HEADER_LEN: usize = 16;
+const ERROR: u16 = libc::NLMSG_ERROR as u16;
+const DONE: u16 = libc::NLMSG_DONE as u16;
+const NESTED: u16 = libc::NLA_F_NESTED as u16;
+
+/// The kernel fills at most 32 KiB for one read of a dump.
+const READ_LEN: usize = 64 * 1024;
+
+/// A request, built attribute by attribute.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct Message(Vec<u8>);
+
+impl Message {
+    /// `header` is the family's fixed header, a multiple of four bytes.
+    pub fn new(kind: u16, flags: u16, header: &[u8]) -> Self {
+        let mut bytes = vec![0; HEADER_LEN];
+        bytes[4..6].copy_from_slice(&kind.to_ne_bytes());
+        bytes[6..8].copy_from_slice(&(flags | libc::NLM_F_REQUEST as u16).to_ne_bytes());
+        bytes.extend(header);
+        Self(bytes)
+    }
+
+    pub fn bytes(mut self, kind: u16, value: &[u8]) -> Self {
+        self.0.extend((4 + value.len() as u16).to_ne_bytes());
+        self.0.extend(kind.to_ne_bytes());
+        self.0.extend(value);
+        self.0.resize(self.0.len().next_multiple_of(4), 0);
+        self
+    }
+
+    pub fn u32(self, kind: u16, value: u32) -> Self {
+        self.bytes(kind, &value.to_ne_bytes())
+    }
+
+    pub fn be32(self, kind: u16, value: u32) -> Self {
+        self.bytes(kind, &value.to_be_bytes())
+    }
+
+    pub fn text(self, kind: u16, value: &str) -> Self {
+        self.bytes(kind, &[value.as_bytes(), &[0]].concat())
+    }
+
+    pub fn ip(self, kind: u16, value: IpAddr) -> Self {
+        self.bytes(kind, &octets(value))
+    }
+
+    pub fn nested(self, kind: u16, fill: impl FnOnce(Self) -> Self) -> Self {
+        self.bytes(kind | NESTED, &fill(Self(Vec::new())).0)
+    }
+}
+
+pub(super) fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(address) => address.octets().into(),
+        IpAddr::V6(address) => address.octets().into(),
+    }
+}
+
+/// The attributes of a reply.
+#[derive(Clone, Copy)]
+pub(super) struct Attributes<'a>(pub &'a [u8]);
+
+impl<'a> Attributes<'a> {
+    pub fn get(self, wanted: u16) -> Option<&'a [u8]> {
+        let mut rest = self.0;
+        loop {
+            let &[a, b, c, d] = rest.first_chunk()?;
+            let length = usize::from(u16::from_ne_bytes([a, b]));
+            let value = rest.get(4..length)?;
+            if u16::from_ne_bytes([c, d]) & libc::NLA_TYPE_MASK as u16 == wanted {
+                return Some(value);
+            }
+            rest = rest.get(length.next_multiple_of(4)..)?;
+        }
+    }
+
+    pub fn nested(self, kind: u16) -> Option<Self> {
+        self.get(kind).map(Self)
+    }
+
+    pub fn u32(self, kind: u16) -> Option<u32> {
+        u32_at(self.get(kind)?, 0)
+    }
+
+    pub fn ip(self, kind: u16) -> Option<IpAddr> {
+        let value = self.get(kind)?;
+        let ipv4 = <[u8; 4]>::try_from(value).map(IpAddr::from);
+        ipv4.or(<[u8; 16]>::try_from(value).map(IpAddr::from)).ok()
+    }
+}
+
+pub(super) fn u32_at(bytes: &[u8], at: usize) -> Option<u32> {
+    bytes.get(at..)?.first_chunk().copied().map(u32::from_ne_bytes)
+}
+
+struct Reply<'a> {
+    kind: u16,
+    sequence: u32,
+    body: &'a [u8],
+}
+
+impl<'a> Reply<'a> {
+    fn all(mut bytes: &'a [u8]) -> impl Iterator<Item = Self> {
+        std::iter::from_fn(move || {
+            let length = u32_at(bytes, 0)? as usize;
+            let body = bytes.get(HEADER_LEN..length)?;
+            let (kind, sequence) = (u16::from_ne_bytes([bytes[4], bytes[5]]), u32_at(bytes, 8)?);
+            bytes = bytes.get(length.next_multiple_of(4)..).unwrap_or_default();
+            Some(Self { kind, sequence, body })
+        })
+    }
+
+    fn error(&self) -> Option<Errno> {
+        let code = u32_at(self.body, 0).filter(|_| matches!(self.kind, ERROR | DONE))? as i32;
+        (-4095..0).contains(&code).then(|| Errno::from_raw_os_error(-code))
+    }
+}
+
+pub(super) fn open(protocol: Option<Protocol>) -> io::Result<OwnedFd> {
+    Ok(net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?)
+}
+
+/// A socket for requests. The kernel serves a request within the call that sends it, so replies
+/// are never waited for, and silence is success.
+pub(super) struct Socket {
+    fd: OwnedFd,
+    buffer: Vec<u8>,
+}
+
+impl Socket {
+    /// `None` is the routing protocol.
+    pub fn new(protocol: Option<Protocol>) -> io::Result<Self> {
+        Ok(Self { fd: open(protocol)?, buffer: vec![0; READ_LEN] })
+    }
+
+    /// Sends `messages` in one call, and returns the index and error of each that was refused.
+    pub fn execute(&mut self, messages: &[Message]) -> io::Result<Vec<(usize, Errno)>> {
+        self.send(messages)?;
+        let mut refused = Vec::new();
+        while let Some(bytes) = self.receive()? {
+            let errors = Reply::all(bytes).filter_map(|r| Some((r.sequence as usize, r.error()?)));
+            refused.extend(errors);
+        }
+        Ok(refused)
+    }
+
+    /// Sends one change. The errors in `harmless` mean that it was made already.
+    pub fn change(&mut self, message: Message, harmless: &[Errno]) -> io::Result<()> {
+        match self.execute(&[message])?.pop() {
+            Some((_, error)) if !harmless.contains(&error) => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Sends a question, and collects what `read` makes of each reply's body.
+    pub fn query<T>(
+        &mut self,
+        message: Message,
+        mut read: impl FnMut(&[u8]) -> Option<T>,
+    ) -> io::Result<Vec<T>> {
+        self.send(&[message])?;
+        let mut found = Vec::new();
+        while let Some(bytes) = self.receive()? {
+            for reply in Reply::all(bytes) {
+                match reply.error() {
+                    Some(error) => return Err(error.into()),
+                    None if matches!(reply.kind, ERROR | DONE) => {}
+                    None => found.extend(read(reply.body)),
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    fn send(&mut self, messages: &[Message]) -> io::Result<()> {
+        // What a failed request left unread must not pass for this one's reply.
+        while let Ok(Some(_)) = self.receive() {}
+        let mut bytes = Vec::new();
+        for (sequence, Message(message)) in (0u32..).zip(messages) {
+            let start = bytes.len();
+            bytes.extend(message);
+            bytes[start..][..4].copy_from_slice(&(message.len() as u32).to_ne_bytes());
+            bytes[start..][8..12].copy_from_slice(&sequence.to_ne_bytes());
+        }
+        if bytes.len() > READ_LEN {
+            // If this is refused and matters, the send says so.
+            let _ = net::sockopt::set_socket_send_buffer_size_force(&self.fd, bytes.len());
+        }
+        retry_on_intr(|| net::send(&self.fd, &bytes, SendFlags::empty()))?;
+        Ok(())
+    }
+
+    fn receive(&mut self) -> io::Result<Option<&[u8]>> {
+        match retry_on_intr(|| net::recv(&self.fd, &mut self.buffer[..], RecvFlags::DONTWAIT)) {
+            Ok((length, _)) => Ok(Some(&self.buffer[..length])),
+            Err(Errno::AGAIN) => Ok(None),
+            Err(error) => Err(error.into()),
+        }
+    }
+}

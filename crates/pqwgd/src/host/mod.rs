@@ -1,0 +1,220 @@
+//! What a tunnel changes on its host, and how each change is undone.
+//!
+//! A tunnel's life, in the order of the calls:
+//!
+//! 1. [`Host::prepare`] claims the name, cleans up after a run that was killed, and runs PreUp.
+//! 2. The caller makes the link and the sockets, which carry [`Host::fwmark`].
+//! 3. [`Host::up`] sets addresses, routes, firewall and DNS; then [`Host::post_up`].
+//! 4. [`Host::update`] follows a reload, and [`Host::repair`] follows the [`Monitor`].
+//! 5. [`Host::pre_down`], then the caller closes the link, then [`Host::down`].
+//!
+//! A change that would outlive the process is written to the [`Journal`] before it is made.
+//! Every call may block, and must come from a thread that holds the process's privileges.
+
+mod dns_query;
+mod error;
+mod hooks;
+mod journal;
+#[cfg(target_os = "linux")]
+mod linux;
+#[cfg(target_os = "macos")]
+mod macos;
+mod program;
+mod resolv_conf;
+mod resolve;
+mod settings;
+
+use std::net::SocketAddr;
+use std::path::Path;
+
+pub(crate) use error::Error;
+use hooks::Hooks;
+use journal::Journal;
+#[cfg(target_os = "linux")]
+use linux as os;
+#[cfg(target_os = "macos")]
+use macos as os;
+pub(crate) use os::Monitor;
+pub(crate) use resolve::Resolver;
+use settings::Settings;
+
+use crate::config::{Address, Config};
+
+/// The tunnel's MTU where nothing is known about the path.
+const DEFAULT_MTU: u16 = 1420;
+
+/// The ICMPv6 types that a kill switch lets out: multicast listener reports of both versions,
+/// router solicitations, and neighbour solicitations and advertisements.
+const NEIGHBOUR_DISCOVERY: [u8; 5] = [131, 143, 133, 135, 136];
+
+/// What the rest of the daemon must know about the host's new state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Applied {
+    /// The link's MTU.
+    pub mtu: u16,
+}
+
+/// What the [`Monitor`] saw. Whatever it holds, call [`Host::repair`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Changes {
+    /// A link, address or route changed, so remembered source addresses may be stale.
+    pub paths: bool,
+}
+
+/// How far the hooks have got.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Starting,
+    Running,
+    Stopping,
+    Stopped,
+}
+
+/// One tunnel's hold on the host. Dropping it is [`Host::down`].
+pub(crate) struct Host {
+    system: os::System,
+    journal: Journal,
+    hooks: Hooks,
+    resolver: Resolver,
+    stage: Stage,
+}
+
+impl Host {
+    /// Claims `name`, undoes what a killed run left behind, and runs the PreUp hooks.
+    ///
+    /// Touches nothing if the interface is running, or if the process lacks the permission.
+    pub fn prepare(name: &str, config: &Config, state_dir: &Path) -> Result<Self, Error> {
+        if name.is_empty() || name.contains(['/', '\0']) || name.contains(char::is_whitespace) {
+            let message = format!("{name:?} is no name for an interface");
+            return Err(Error::new(std::io::ErrorKind::InvalidInput, message));
+        }
+        os::check_can_start(name)?;
+        let mut journal = Journal::open(state_dir, name, &os::scope())?;
+        let hooks = Hooks::new(name, &config.interface);
+        let settings = Settings::new(config);
+
+        hooks.finish_killed_run(&mut journal);
+        let system = os::System::recover(name, &settings, &mut journal)?;
+        let resolver = Resolver::new();
+        let host = Self { system, journal, hooks, resolver, stage: Stage::Starting };
+        host.resolver.set_bypass(host.system.bypass());
+        host.hooks.pre_up()?;
+        Ok(host)
+    }
+
+    /// The mark that the tunnel's sockets must carry under `config`: its FwMark, or one chosen
+    /// for a full tunnel or a kill switch. Set it before [`Host::up`] and [`Host::update`].
+    pub fn fwmark(&mut self, config: &Config) -> Result<Option<u32>, Error> {
+        self.system.fwmark(&Settings::new(config))
+    }
+
+    /// A handle that resolves endpoint names, from any thread, for the life of the tunnel.
+    pub fn resolver(&self) -> Resolver {
+        self.resolver.clone()
+    }
+
+    /// Configures `link` and brings it up, all or nothing. `endpoints` are the peers' addresses
+    /// as far as they are known.
+    pub fn up(
+        &mut self,
+        link: &str,
+        config: &Config,
+        endpoints: &[SocketAddr],
+    ) -> Result<Applied, Error> {
+        self.system.attach(link)?;
+        self.hooks.set_link(link);
+        self.update(config, endpoints)
+    }
+
+    /// Runs the PostUp hooks. They may call `wg`, so the control socket must be served meanwhile.
+    pub fn post_up(&mut self) -> Result<(), Error> {
+        self.hooks.post_up(&mut self.journal)?;
+        self.system.settle()?;
+        self.stage = Stage::Running;
+        Ok(())
+    }
+
+    /// Moves the host to `config`, all or nothing, and leaves alone what did not change.
+    pub fn update(&mut self, config: &Config, endpoints: &[SocketAddr]) -> Result<Applied, Error> {
+        let settings = Settings::new(config);
+        let applied = self.system.apply(&settings, endpoints, &mut self.journal)?;
+        self.resolver.set_bypass(self.system.bypass());
+        self.resolver.set_tunnel_servers(&settings.dns.servers);
+        Ok(applied)
+    }
+
+    /// Puts back what another program removed, and follows the host's own routes. Changes nothing
+    /// when all is well. Call it after the [`Monitor`] fires and after an endpoint changes.
+    pub fn repair(&mut self, endpoints: &[SocketAddr]) -> Result<(), Error> {
+        let repaired = self.system.repair(endpoints, &mut self.journal);
+        self.resolver.set_bypass(self.system.bypass());
+        repaired
+    }
+
+    /// The link's addresses now, with those that others added, for SaveConfig.
+    pub fn addresses(&mut self) -> Result<Vec<Address>, Error> {
+        self.system.addresses()
+    }
+
+    /// Runs the PreDown hooks, once. They may call `wg`, so call this while the tunnel still runs.
+    pub fn pre_down(&mut self) {
+        if self.stage == Stage::Running {
+            self.stage = Stage::Stopping;
+            self.hooks.pre_down();
+        }
+    }
+
+    /// Undoes every change and runs the PostDown hooks. Carries on past a failure, and returns
+    /// the first.
+    pub fn down(mut self) -> Result<(), Error> {
+        self.stop(Ending::Clean)
+    }
+
+    /// [`Host::down`] for a tunnel that broke: the kill switch stays, as it does after a crash.
+    pub fn fail(mut self) -> Result<(), Error> {
+        self.stop(Ending::Broken)
+    }
+
+    fn stop(&mut self, ending: Ending) -> Result<(), Error> {
+        self.pre_down();
+        let ending = match std::mem::replace(&mut self.stage, Stage::Stopped) {
+            Stage::Stopped => return Ok(()),
+            Stage::Starting => Ending::NeverStarted,
+            Stage::Running | Stage::Stopping => ending,
+        };
+        let undone = self.system.undo(ending, &mut self.journal);
+        self.resolver.set_bypass(None);
+        self.resolver.set_tunnel_servers(&[]);
+        if ending != Ending::NeverStarted {
+            self.hooks.post_down();
+        }
+        self.hooks.forget(&mut self.journal);
+        undone
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        let ending = if std::thread::panicking() { Ending::Broken } else { Ending::Clean };
+        if let Err(error) = self.stop(ending) {
+            tracing::warn!("{error}");
+        }
+    }
+}
+
+/// Why a tunnel ends, which decides what becomes of its kill switch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Ending {
+    /// It was asked to. The kill switch goes.
+    Clean,
+    /// It broke. The kill switch stays.
+    Broken,
+    /// Start-up failed. The kill switch stays only if an earlier run had left it.
+    NeverStarted,
+}
+
+impl Ending {
+    fn keeps_kill_switch(self, was_inherited: bool) -> bool {
+        self == Self::Broken || (self == Self::NeverStarted && was_inherited)
+    }
+}

@@ -1,0 +1,160 @@
+//! The part of a configuration that concerns the host.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use pqwg_core::Prefix;
+
+use crate::config::{Address, Config, Endpoint, Peer, Table};
+
+/// IPv6 does not run over a link with a smaller MTU.
+const IPV6_MIN_MTU: u16 = 1280;
+
+/// IPv6, UDP and the transport header and tag.
+const OVERHEAD: u32 = 80;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Dns {
+    pub servers: Vec<IpAddr>,
+    pub search: Vec<String>,
+}
+
+impl Dns {
+    /// As in wg-quick, search domains alone change nothing.
+    pub fn is_set(&self) -> bool {
+        !self.servers.is_empty()
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Settings {
+    pub addresses: Vec<Address>,
+    pub dns: Dns,
+    pub mtu: Option<u16>,
+    pub table: Table,
+    #[cfg_attr(target_os = "macos", expect(dead_code, reason = "macOS has no marks"))]
+    pub fwmark: Option<u32>,
+    pub kill_switch: bool,
+    /// Allowed IPs that take over from the default route, which the tunnel itself still needs.
+    pub catch_all: BTreeSet<Prefix>,
+    /// The other allowed IPs.
+    pub specific: BTreeSet<Prefix>,
+}
+
+impl Settings {
+    pub fn new(config: &Config) -> Self {
+        let interface = &config.interface;
+        let catch_all: BTreeSet<Prefix> = config.peers.iter().flat_map(catch_all).collect();
+        let allowed = config.peers.iter().flat_map(|peer| &peer.allowed_ips);
+        Self {
+            addresses: interface.addresses.clone(),
+            dns: Dns {
+                servers: interface.dns_servers.clone(),
+                search: interface.dns_search.clone(),
+            },
+            mtu: interface.mtu,
+            table: interface.table.clone(),
+            fwmark: interface.fwmark,
+            kill_switch: interface.kill_switch,
+            specific: allowed.filter(|prefix| !catch_all.contains(prefix)).copied().collect(),
+            catch_all,
+        }
+    }
+
+    /// The link's MTU, given that of the narrowest route to an endpoint.
+    pub fn link_mtu(&self, path_mtu: Option<u32>) -> u16 {
+        let Some(path_mtu) = path_mtu.filter(|_| self.mtu.is_none()) else {
+            return self.mtu.unwrap_or(super::DEFAULT_MTU);
+        };
+        // Fragments outside are better than no IPv6 inside.
+        let carries_ipv6 = self.addresses.iter().any(|address| address.ip().is_ipv6());
+        let floor = if carries_ipv6 { IPV6_MIN_MTU } else { 68 };
+        let fits = path_mtu.min(u16::MAX.into()).saturating_sub(OVERHEAD) as u16;
+        fits.max(floor)
+    }
+
+    /// Whether one of the link's own networks already routes `prefix`.
+    pub fn is_on_link(&self, prefix: Prefix) -> bool {
+        self.addresses.iter().any(|address| covers(address.network(), prefix))
+    }
+}
+
+pub(super) fn covers(outer: Prefix, inner: Prefix) -> bool {
+    outer.length() <= inner.length() && outer.contains(inner.address())
+}
+
+/// The peer's `/0` prefixes, or what DisallowedIPs left of them: most of a family's addresses but
+/// not all, with the endpoint perhaps among them.
+fn catch_all(peer: &Peer) -> Vec<Prefix> {
+    let mut found = Vec::new();
+    for ipv6 in [false, true] {
+        let family = peer.allowed_ips.iter().filter(|prefix| prefix.address().is_ipv6() == ipv6);
+        let mut outermost: Vec<Prefix> = family.copied().collect();
+        outermost.sort_unstable_by_key(|prefix| (prefix.address(), prefix.length()));
+        outermost.dedup_by(|next, kept| covers(*kept, *next));
+
+        // In units of 2^-127 of the family, so that the whole fits.
+        let size =
+            |prefix: &Prefix| (1u128 << 127).checked_shr(prefix.length().into()).unwrap_or(0);
+        let share: u128 = outermost.iter().map(size).sum();
+        let may_hold_endpoint = match &peer.endpoint {
+            Some(Endpoint::Address(at)) => outermost.iter().any(|prefix| prefix.contains(at.ip())),
+            _ => true,
+        };
+        let is_default = outermost.first().is_some_and(|prefix| prefix.length() == 0);
+        if is_default || (share > 1 << 126 && share < 1 << 127 && may_hold_endpoint) {
+            found.extend(outermost);
+        }
+    }
+    found
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use pqwg_core::{PrivateKey, Suite};
+
+    use super::*;
+
+    pub fn prefixes(list: &str) -> BTreeSet<Prefix> {
+        list.split_whitespace().map(|prefix| prefix.parse().unwrap()).collect()
+    }
+
+    /// The settings of an interface with one peer, at 198.51.100.1.
+    pub fn settings(addresses: &str, allowed_ips: &str) -> Settings {
+        let mut peer = Peer::new(PrivateKey::from_bytes(Suite::WireGuard, [1; 32]).public_key());
+        peer.allowed_ips = prefixes(allowed_ips).into_iter().collect();
+        peer.endpoint = Some("198.51.100.1:51820".parse().unwrap());
+        let mut config = Config::default();
+        config.interface.addresses =
+            addresses.split_whitespace().map(|a| a.parse().unwrap()).collect();
+        config.peers.push(peer);
+        Settings::new(&config)
+    }
+
+    #[test]
+    fn a_default_route_and_its_remains_are_catch_all() {
+        for (allowed, catch_all) in [
+            ("0.0.0.0/0 10.0.0.0/8 fd00::/8", "0.0.0.0/0"),
+            ("::/0", "::/0"),
+            ("64.0.0.0/2 128.0.0.0/1 130.0.0.0/8", "64.0.0.0/2 128.0.0.0/1"),
+            // These two are plain routes to wg-quick, and work there.
+            ("0.0.0.0/1 128.0.0.0/1", ""),
+            ("0.0.0.0/1 128.0.0.0/2", ""),
+        ] {
+            let settings = settings("", allowed);
+            assert_eq!(settings.catch_all, prefixes(catch_all), "{allowed}");
+            assert_eq!(settings.specific, &prefixes(allowed) - &settings.catch_all);
+        }
+    }
+
+    #[test]
+    fn the_mtu_follows_the_path_but_keeps_ipv6() {
+        let (mut ipv4, ipv6) = (settings("10.0.0.1/24", ""), settings("fd00::1/64", ""));
+        assert_eq!(ipv4.link_mtu(None), 1420);
+        assert_eq!(ipv4.link_mtu(Some(1280)), 1200);
+        assert_eq!(ipv6.link_mtu(Some(1280)), 1280);
+        assert_eq!(ipv6.link_mtu(Some(65536)), 65455);
+        ipv4.mtu = Some(9000);
+        assert_eq!(ipv4.link_mtu(Some(1500)), 9000);
+    }
+}
