@@ -21,6 +21,15 @@ pub(crate) fn now() -> Now {
 
 /// The time since boot, suspend included. The core's deadlines are on this clock.
 pub(crate) fn monotonic() -> Duration {
-    let time = clock_gettime(COUNTS_SUSPEND);
+    read(COUNTS_SUSPEND)
+}
+
+/// How long the calling thread has been running.
+pub(crate) fn thread_cpu() -> Duration {
+    read(ClockId::ThreadCPUTime)
+}
+
+fn read(clock: ClockId) -> Duration {
+    let time = clock_gettime(clock);
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }

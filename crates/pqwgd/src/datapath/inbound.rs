@@ -1,6 +1,5 @@
 //! From the network to the link.
 
-use std::net::IpAddr;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
@@ -19,9 +18,9 @@ use crate::clock;
 /// which are all that small datagrams use, out of each other's cache sets.
 const SLOT: usize = (64 << 10) + 5 * 64;
 /// A batch aims at this many bytes, so that it is still in the cache when it is written,
-const BATCH_BYTES: usize = 192 << 10;
+const BATCH_BYTES: usize = 320 << 10;
 /// and at this many datagrams.
-const BATCH_DATAGRAMS: usize = 128;
+const BATCH_DATAGRAMS: usize = 256;
 
 /// One thread's datagrams, decrypted where they were received.
 pub(super) struct Inbound {
@@ -60,13 +59,13 @@ impl Inbound {
             count if count < self.slots => Batch::Partial,
             _ => Batch::Full,
         };
-        let ticket = reading.finish(self.flows());
+        let ticket = reading.finish();
 
-        self.open(shared, out);
+        let flows = self.open(shared, out);
         shared.dispatch(sockets, out);
         if !self.packets.is_empty() {
             let runs = self.coalescer.runs(&self.buffer, &self.packets, shared.link.mergeable());
-            ticket.wait();
+            ticket.wait(flows);
             shared.link.write(runs);
         }
         drop(ticket);
@@ -74,19 +73,9 @@ impl Inbound {
         Ok(batch)
     }
 
-    fn flows(&self) -> Flows {
-        let mut flows = Flows::default();
-        for received in &self.received {
-            match received.path.remote.ip() {
-                IpAddr::V4(address) => flows.add(&address.octets()),
-                IpAddr::V6(address) => flows.add(&address.octets()),
-            }
-        }
-        flows
-    }
-
     /// Decrypts in place, and notes where in the buffer the packets lie.
-    fn open(&mut self, shared: &Shared, out: &mut Output) {
+    fn open(&mut self, shared: &Shared, out: &mut Output) -> Flows {
+        let mut flows = Flows::default();
         let base = self.buffer.as_ptr().addr();
         let slots = self.buffer.chunks_exact_mut(SLOT).zip(&self.received);
         let datagrams = slots.flat_map(|(slot, received)| {
@@ -94,10 +83,12 @@ impl Inbound {
             datagrams.map(|datagram| (received.path, datagram))
         });
         self.packets.clear();
-        shared.device.open(datagrams, clock::now(), out, |_, packet| {
+        shared.device.open(datagrams, clock::now(), out, |peer, packet| {
+            flows.add(peer);
             let start = packet.as_ptr().addr() - base;
             self.packets.push(start..start + packet.len());
         });
+        flows
     }
 
     fn next_slots(&self) -> usize {

@@ -7,10 +7,11 @@
 //! ```
 //!
 //! One *packet thread* sleeps in `poll` and carries batches both ways from end to end, so a reply or
-//! an ACK that the kernel makes during our write costs no wake-up. When it cannot keep up it calls in
-//! further threads, which run the same two steps and sleep again once the backlog is gone. A batch is
-//! emitted after every earlier batch that shares an address with it ([`turns`]): one flow stays in
-//! order over many cores, and unrelated peers do not wait for each other.
+//! an ACK that the kernel makes during our write costs no wake-up. When it has a core to itself and
+//! still cannot keep up ([`strain`]), it calls in further threads, which run the same steps and sleep
+//! again once the backlog is gone. A batch is emitted after every earlier batch that shares a peer
+//! with it ([`turns`]): one flow stays in order over many cores, and different peers' batches are
+//! emitted side by side.
 //!
 //! Outbound bytes are copied once, from the link's large packet into the slot where they are
 //! encrypted. Inbound bytes are not copied. Nothing is allocated for a packet, and no send waits.
@@ -25,6 +26,7 @@ mod narrow;
 mod notices;
 mod offload;
 mod outbound;
+mod strain;
 #[cfg(test)]
 mod tests;
 mod threads;

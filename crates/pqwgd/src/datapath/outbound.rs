@@ -13,9 +13,10 @@ use super::udp::Sockets;
 use super::worker::Batch;
 use crate::clock;
 
-/// A batch ends at this many bytes, so that it is still in the cache when it is sent,
-const BATCH_BYTES: usize = 32 << 10;
-/// or at this many frames, the most that one GSO send takes.
+/// A batch ends at this many bytes. One large TCP packet grows to just over one GSO send, so taking
+/// three at a time saves a third of the sends; more than that would leave the cache.
+const BATCH_BYTES: usize = 160 << 10;
+/// It also ends at this many frames, the most that one GSO send takes.
 const BATCH_FRAMES: usize = 64;
 
 /// One thread's frames, as read from the link.
@@ -41,24 +42,21 @@ impl Outbound {
         if batch == Batch::Empty {
             return Ok(batch);
         }
-        let frames = self.frames.iter().map(|frame| &self.buffer[frame.clone()]);
-        let packets = frames.filter_map(|frame| shared.link.unframe(frame));
-        let mut flows = Flows::default();
-        for (_, packet) in packets.clone() {
-            flows.add(offload::destination_bytes(packet));
-        }
-        let ticket = reading.finish(flows);
+        let ticket = reading.finish();
 
+        let frames = self.frames.iter().map(|frame| &self.buffer[frame.clone()]);
         let now = clock::now();
         let mut sealer = shared.device.sealer(now, out);
-        for (virtio, packet) in packets {
+        for (virtio, packet) in frames.filter_map(|frame| shared.link.unframe(frame)) {
             let peer = || shared.device.peer_for(offload::destination(packet)?);
             let limit = shared.narrow.limit(now.monotonic, peer);
             offload::segment(virtio, packet, limit, &mut sealer);
         }
         sealer.finish();
 
-        ticket.wait();
+        let mut flows = Flows::default();
+        out.transmits().filter_map(|transmit| transmit.peer).for_each(|peer| flows.add(peer));
+        ticket.wait(flows);
         shared.dispatch(sockets, out);
         Ok(batch)
     }

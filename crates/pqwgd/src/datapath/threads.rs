@@ -10,8 +10,8 @@ use std::thread::{self, JoinHandle};
 use super::link::Closed;
 use super::{Options, Shared, handshakes, worker};
 
-/// More threads than this only queue for the ordered steps, and could reorder nonces by more than
-/// the smallest replay window in use (BoringTun's 1,024).
+/// More threads than this only queue for the ordered steps. Their batches could also take nonces
+/// further out of order than the smallest replay window in use, BoringTun's 1,024.
 pub(super) const MAX_PACKET_THREADS: usize = 8;
 const MAX_HANDSHAKE_THREADS: usize = 4;
 

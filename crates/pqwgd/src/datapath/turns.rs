@@ -1,7 +1,8 @@
-//! Lets threads work on batches at once, yet emit each flow in the order that it was read.
+//! Lets threads work on batches at once, yet emit each peer's packets in the order read.
 
 use arrayvec::ArrayVec;
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use pqwg_core::Fingerprint;
 
 use super::threads::MAX_PACKET_THREADS;
 
@@ -23,7 +24,7 @@ struct Line {
     waiting: ArrayVec<(u64, Flows), MAX_PACKET_THREADS>,
 }
 
-/// The addresses in a batch, hashed into 64 buckets. A collision only costs a wait.
+/// The peers of a batch, sorted into 64 buckets. A collision only costs a wait.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Flows(u64);
 
@@ -37,16 +38,13 @@ pub(super) struct Reading<'t> {
 pub(super) struct Ticket<'t> {
     turns: &'t Turns,
     number: u64,
-    flows: Flows,
 }
 
 impl Flows {
-    pub(super) fn add(&mut self, address: &[u8]) {
-        let (words, _) = address.as_chunks();
-        let hash = words
-            .iter()
-            .fold(0u32, |hash, &word| (hash ^ u32::from_be_bytes(word)).wrapping_mul(0x9e37_79b1));
-        self.0 |= 1 << (hash >> 26);
+    const UNKNOWN: Flows = Flows(u64::MAX);
+
+    pub(super) fn add(&mut self, peer: Fingerprint) {
+        self.0 |= 1 << (peer.as_bytes()[1] % 64);
     }
 }
 
@@ -57,32 +55,42 @@ impl Turns {
 }
 
 impl<'t> Reading<'t> {
-    /// Ends the read of a batch that holds `flows`.
-    pub(super) fn finish(self, flows: Flows) -> Ticket<'t> {
+    /// Ends the read of a batch.
+    pub(super) fn finish(self) -> Ticket<'t> {
         let mut line = self.turns.line.lock();
         line.issued += 1;
         let number = line.issued;
-        line.waiting.push((number, flows));
-        Ticket { turns: self.turns, number, flows }
+        line.waiting.push((number, Flows::UNKNOWN));
+        Ticket { turns: self.turns, number }
     }
 }
 
 impl Ticket<'_> {
-    /// Returns once no earlier batch shares a flow with this one.
-    pub(super) fn wait(&self) {
+    /// Says whose packets the batch holds, and returns once no earlier batch may hold any of theirs.
+    pub(super) fn wait(&self, flows: Flows) {
+        self.declare(flows);
         for _ in 0..YIELDS_BEFORE_SLEEP {
-            if self.is_due(&self.turns.line.lock()) {
+            if self.is_due(&self.turns.line.lock(), flows) {
                 return;
             }
             std::thread::yield_now();
         }
         let mut line = self.turns.line.lock();
-        self.turns.line_moved.wait_while(&mut line, |line| !self.is_due(line));
+        self.turns.line_moved.wait_while(&mut line, |line| !self.is_due(line, flows));
     }
 
-    fn is_due(&self, line: &Line) -> bool {
+    fn declare(&self, flows: Flows) {
+        let mut line = self.turns.line.lock();
+        if let Some(ours) = line.waiting.iter_mut().find(|(number, _)| *number == self.number) {
+            ours.1 = flows;
+        }
+        drop(line);
+        self.turns.line_moved.notify_all();
+    }
+
+    fn is_due(&self, line: &Line, flows: Flows) -> bool {
         let mut earlier = line.waiting.iter().take_while(|(number, _)| *number < self.number);
-        earlier.all(|(_, flows)| flows.0 & self.flows.0 == 0)
+        earlier.all(|(_, theirs)| theirs.0 & flows.0 == 0)
     }
 }
 
@@ -101,21 +109,22 @@ mod tests {
 
     fn flows(hosts: &[u8]) -> Flows {
         let mut flows = Flows::default();
-        hosts.iter().for_each(|&host| flows.add(&[10, 0, 0, host]));
+        hosts.iter().for_each(|&host| flows.add(Fingerprint::from_bytes([host; 32])));
         flows
     }
 
     #[test]
-    fn a_batch_waits_only_for_earlier_ones_of_its_flows() {
+    fn a_batch_waits_only_for_earlier_ones_of_its_peers() {
         let turns = Turns::default();
-        let is_due = |ticket: &Ticket| ticket.is_due(&turns.line.lock());
-        let [first, other, both] =
-            [&[1][..], &[2], &[1, 2]].map(|hosts| turns.begin_reading().finish(flows(hosts)));
-        assert!(is_due(&first) && is_due(&other) && !is_due(&both));
+        let is_due = |ticket: &Ticket, hosts| ticket.is_due(&turns.line.lock(), flows(hosts));
+        let [first, other, both] = [(); 3].map(|()| turns.begin_reading().finish());
+        assert!(!is_due(&other, &[2]), "the first batch could be anyone's");
+        first.wait(flows(&[1]));
+        other.wait(flows(&[2]));
         drop(other);
-        assert!(!is_due(&both));
+        assert!(!is_due(&both, &[1, 2]));
         drop(first);
-        assert!(is_due(&both));
+        assert!(is_due(&both, &[1, 2]));
     }
 
     #[test]
@@ -126,11 +135,11 @@ mod tests {
             for _ in 0..100 {
                 let reading = turns.begin_reading();
                 let batch = source.fetch_add(1, Ordering::Relaxed);
-                let ticket = reading.finish(flows(&[1]));
+                let ticket = reading.finish();
                 if batch % 3 == 0 {
                     std::thread::sleep(std::time::Duration::from_micros(50));
                 }
-                ticket.wait();
+                ticket.wait(flows(&[1]));
                 emitted.lock().push(batch);
             }
         };

@@ -11,10 +11,8 @@ use super::Shared;
 use super::inbound::Inbound;
 use super::link::Closed;
 use super::outbound::Outbound;
+use super::strain::Strain;
 use crate::clock;
-
-/// Full batches in a row that show a backlog rather than a burst.
-const BACKLOG_ROUNDS: u32 = 16;
 
 /// How much one read found.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Debug)]
@@ -30,7 +28,7 @@ pub(super) struct Worker {
     outbound: Outbound,
     inbound: Inbound,
     out: Output,
-    full_rounds: u32,
+    strain: Strain,
 }
 
 /// The life of the first packet thread, the only one that waits for packets.
@@ -41,7 +39,7 @@ pub(super) fn lead(shared: &Shared, has_help: bool) -> Result<(), Closed> {
         if worker.round(shared, None)? == Batch::Empty {
             continue;
         }
-        if has_help && worker.has_backlog() {
+        if has_help && worker.strain.needs_help() {
             shared.backlog.ring();
         }
         let second = clock::monotonic().as_secs();
@@ -60,8 +58,10 @@ pub(super) fn help(shared: &Shared) -> Result<(), Closed> {
     while shared.backlog.wait() {
         let worker = worker.get_or_insert_with(Worker::new);
         while !shared.is_stopping() && worker.round(shared, Some(&no_wait))? != Batch::Empty {
-            if worker.has_backlog() {
+            if worker.strain.needs_help() {
                 shared.backlog.ring();
+            } else if worker.strain.is_in_the_way() {
+                break;
             }
         }
     }
@@ -74,7 +74,7 @@ impl Worker {
             outbound: Outbound::new(),
             inbound: Inbound::new(),
             out: Output::new(),
-            full_rounds: 0,
+            strain: Strain::new(),
         }
     }
 
@@ -96,6 +96,7 @@ impl Worker {
         }
         let is_ready = |index: usize| !sources[index].revents().is_empty();
 
+        let start = self.strain.wants_timing().then(|| (clock::monotonic(), clock::thread_cpu()));
         let mut fullest = Batch::Empty;
         for (_, socket) in (2..).zip(sockets.fds()).filter(|(index, _)| is_ready(*index)) {
             fullest = fullest.max(self.inbound.carry(shared, &sockets, socket, &mut self.out)?);
@@ -103,22 +104,17 @@ impl Worker {
         if is_ready(1) {
             fullest = fullest.max(self.outbound.carry(shared, &sockets, &mut self.out)?);
         }
+        if let Some((time, cpu)) = start {
+            self.strain.note_timing(clock::monotonic() - time, clock::thread_cpu() - cpu);
+        }
+        self.strain.note_round(fullest == Batch::Full);
+
         if is_ready(0) {
             // Whoever interrupted wants the sockets, and may need this core to take them.
             drop(sources);
             drop(sockets);
             std::thread::yield_now();
         }
-        self.full_rounds =
-            if fullest == Batch::Full { self.full_rounds.saturating_add(1) } else { 0 };
         Ok(fullest)
-    }
-
-    fn has_backlog(&mut self) -> bool {
-        let has_backlog = self.full_rounds >= BACKLOG_ROUNDS;
-        if has_backlog {
-            self.full_rounds = 0;
-        }
-        has_backlog
     }
 }

@@ -139,34 +139,31 @@ impl Headers {
     }
 }
 
-/// The destination address of an IP packet; empty if it is none.
-pub(in crate::datapath) fn destination_bytes(packet: &[u8]) -> &[u8] {
-    let field = match packet.first().map(|byte| byte >> 4) {
-        Some(4) => 16..20,
-        Some(6) => 24..40,
-        _ => 0..0,
-    };
-    packet.get(field).unwrap_or_default()
-}
-
+/// The destination address of an IP packet.
 pub(in crate::datapath) fn destination(packet: &[u8]) -> Option<IpAddr> {
-    let bytes = destination_bytes(packet);
-    let ipv4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
-    ipv4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()
+    match packet.first()? >> 4 {
+        4 => packet.get(16..)?.first_chunk::<4>().copied().map(IpAddr::from),
+        6 => packet.get(24..)?.first_chunk::<16>().copied().map(IpAddr::from),
+        _ => None,
+    }
 }
 
+#[inline]
 pub(super) fn get16(bytes: &[u8], at: usize) -> u16 {
     u16::from_be_bytes([bytes[at], bytes[at + 1]])
 }
 
+#[inline]
 pub(super) fn get32(bytes: &[u8], at: usize) -> u32 {
     u32::from_be_bytes([bytes[at], bytes[at + 1], bytes[at + 2], bytes[at + 3]])
 }
 
+#[inline]
 pub(super) fn put16(bytes: &mut [u8], at: usize, value: u16) {
     bytes[at..at + 2].copy_from_slice(&value.to_be_bytes());
 }
 
+#[inline]
 pub(super) fn put32(bytes: &mut [u8], at: usize, value: u32) {
     bytes[at..at + 4].copy_from_slice(&value.to_be_bytes());
 }
