@@ -6,7 +6,7 @@
 //!
 //! Everything here is inlined into the kernel's entry point, to be compiled for its instructions.
 
-use subtle::ConstantTimeEq;
+use subtle::{Choice, ConstantTimeEq};
 
 use crate::poly1305::{OneTimeKey, Poly1305, Tag};
 use crate::{MAX_BATCH, Packet, TAG_LEN};
@@ -257,7 +257,14 @@ impl Packet<'_> {
     pub(crate) fn has_tag(&self, tag: &Tag) -> bool {
         self.data.last_chunk().is_some_and(|found| {
             let (found, tag) = (u128::from_le_bytes(*found), u128::from_le_bytes(*tag));
-            found.ct_eq(&tag).into()
+            declassify(found.ct_eq(&tag))
         })
     }
+}
+
+/// Whether a packet is authentic is public. The constant-time check excuses this function by name,
+/// and sees what comes out of the table as public.
+#[inline(never)]
+fn declassify(verdict: Choice) -> bool {
+    std::hint::black_box(&[false, true])[usize::from(verdict.unwrap_u8() & 1)]
 }

@@ -1,5 +1,7 @@
 //! Every kernel that this CPU has, the modelled AVX-512 and the portable twin, against the library.
 
+mod secrets;
+
 use num_bigint::BigUint;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -295,4 +297,27 @@ fn a_small_stack_is_enough() {
 #[should_panic(expected = "no room for its tag")]
 fn sealing_needs_room_for_the_tag() {
     key().seal(&mut [Packet { counter: 0, data: &mut [0; TAG_LEN - 1] }]);
+}
+
+/// `.ci/constant-time` runs this under valgrind. The library is not ours to check, and the model
+/// branches on purpose, to catch overflow.
+#[test]
+fn constant_time() {
+    let mut key = key();
+    secrets::conceal(&mut *key.bytes);
+    let kernels = Backend::supported().filter(|backend| !matches!(backend, Backend::Library));
+    for subject in kernels.map(Subject::Backend).chain([Subject::Portable]) {
+        for lengths in [[1, 16, 63, 64, 65, 130], [1420, 1424, 700, 1, 513, 2000]] {
+            let plain = Batch::new(&lengths.repeat(3), 1);
+            let mut batch = plain.clone();
+            batch.0.iter_mut().for_each(|(_, data)| secrets::conceal(data));
+            subject.seal(&key, &mut batch.packets());
+            batch.0[0].1[0] ^= 1;
+            assert_eq!(subject.open(&key, &mut batch.packets()), (1 << plain.0.len()) - 2);
+            for ((_, opened), (_, sent)) in batch.0.iter().zip(&plain.0).skip(1) {
+                let text = ..sent.len() - TAG_LEN;
+                assert_eq!(secrets::reveal(&opened[text]), sent[text], "{}", subject.name());
+            }
+        }
+    }
 }

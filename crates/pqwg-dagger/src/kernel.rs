@@ -90,11 +90,7 @@ impl Kernel {
         let mut secret = SecretKey(Box::new([0; SECRET_LEN]));
         // SAFETY: the CPU runs this build, and the buffers have Dagger's sizes.
         unsafe {
-            (self.0.keygen)(
-                public_key.as_mut_ptr(),
-                secret.0.as_mut_ptr(),
-                coins.as_ptr(),
-            );
+            (self.0.keygen)(public_key.as_mut_ptr(), secret.0.as_mut_ptr(), coins.as_ptr());
         }
         (public_key, secret)
     }

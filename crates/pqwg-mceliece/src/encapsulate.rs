@@ -31,9 +31,7 @@ impl Matrix {
             tiles.extend((0..ROW_WORDS).map(|column| {
                 let entry =
                     |row: usize| u64::from(u32::from_le_bytes(band[row * ROW_WORDS + column]));
-                Tile(array::from_fn(|row| {
-                    entry(row) | entry(TILE_WORDS + row) << 32
-                }))
+                Tile(array::from_fn(|row| entry(row) | entry(TILE_WORDS + row) << 32))
             }));
         }
         Matrix(tiles.into_boxed_slice())

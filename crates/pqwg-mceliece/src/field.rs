@@ -112,11 +112,9 @@ impl Block {
 #[inline(always)]
 fn transpose(rows: [u8; 8]) -> [u8; 8] {
     let mut matrix = u64::from_le_bytes(rows);
-    for (shift, mask) in [
-        (7, 0x00aa_00aa_00aa_00aa),
-        (14, 0x0000_cccc_0000_cccc),
-        (28, 0x0000_0000_f0f0_f0f0),
-    ] {
+    for (shift, mask) in
+        [(7, 0x00aa_00aa_00aa_00aa), (14, 0x0000_cccc_0000_cccc), (28, 0x0000_0000_f0f0_f0f0)]
+    {
         let difference = (matrix ^ matrix >> shift) & mask;
         matrix ^= difference ^ difference << shift;
     }

@@ -99,11 +99,7 @@ impl<C: Cpu> Shake256<C> {
         last[rest.len()] = 0x1f;
         last[RATE - 1] |= 0x80;
         absorb(&mut state, &last);
-        Shake256 {
-            cpu,
-            state,
-            next_lane: RATE / 8,
-        }
+        Shake256 { cpu, state, next_lane: RATE / 8 }
     }
 
     /// Fills `output`, whose length is a multiple of 8.

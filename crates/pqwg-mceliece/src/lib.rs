@@ -101,14 +101,8 @@ pub fn keygen(seed: &[u8; 32]) -> (Vec<u8>, SecretKey) {
         let keys = Algorithm::McEliece460896.generate_keypair_from_seed(seed);
         keys.expect("the seed has 32 bytes")
     });
-    let secret = secret
-        .value()
-        .try_into()
-        .expect("the standard fixes its length");
-    (
-        public.value().to_vec(),
-        SecretKey(kernel::best().prepare(secret)),
-    )
+    let secret = secret.value().try_into().expect("the standard fixes its length");
+    (public.value().to_vec(), SecretKey(kernel::best().prepare(secret)))
 }
 
 /// A public key, rearranged for encapsulation. It takes 512 KiB.

@@ -26,10 +26,7 @@ impl Law {
 
     /// Leaves out what is too rare to matter, even for Saber.
     fn outcomes(&self) -> Vec<(i64, f64)> {
-        (0..Q)
-            .zip(self.0.iter().copied())
-            .filter(|&(_, p)| p > 1e-60)
-            .collect()
+        (0..Q).zip(self.0.iter().copied()).filter(|&(_, p)| p > 1e-60).collect()
     }
 
     fn combine(&self, other: &Law, operation: impl Fn(i64, i64) -> i64) -> Law {
@@ -59,14 +56,10 @@ impl Law {
 fn failure_exponent(p: i64, t: i64) -> f64 {
     let binomial = Law::of((0..1u32 << MU).map(|bits| i64::from(bits.count_ones()) - MU / 2));
     let rounding = Law::of(-Q / p / 2..Q / p / 2);
-    let products = binomial
-        .combine(&rounding, |a, b| a * b)
-        .sum_of(2 * RANK * COEFFICIENTS);
+    let products = binomial.combine(&rounding, |a, b| a * b).sum_of(2 * RANK * COEFFICIENTS);
     let reconciliation = Law::of(-Q / t / 2..Q / t / 2);
     let outcomes = products.plus(&reconciliation).outcomes();
-    let wrong = outcomes
-        .iter()
-        .filter(|(error, _)| (Q / 4..3 * Q / 4).contains(error));
+    let wrong = outcomes.iter().filter(|(error, _)| (Q / 4..3 * Q / 4).contains(error));
     (COEFFICIENTS as f64 * wrong.map(|(_, p)| p).sum::<f64>()).log2()
 }
 

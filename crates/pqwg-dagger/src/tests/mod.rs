@@ -22,9 +22,7 @@ fn field<const N: usize>(case: &Value, name: &str) -> [u8; N] {
 fn noise<const N: usize>(seed: u64) -> [u8; N] {
     let mut state = seed;
     array::from_fn(|_| {
-        state = state
-            .wrapping_mul(0x5851_f42d_4c95_7f2d)
-            .wrapping_add(N as u64 | 1);
+        state = state.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(N as u64 | 1);
         match seed {
             0 => 0,
             1 => 0xff,

@@ -45,12 +45,7 @@ fn our_encapsulation(
     let encapsulate = pqwg_saber_portable.encapsulate;
     // SAFETY: the buffers have Saber's sizes.
     unsafe {
-        encapsulate(
-            ciphertext.as_mut_ptr(),
-            key.as_mut_ptr(),
-            public.as_ptr(),
-            coins.as_ptr(),
-        )
+        encapsulate(ciphertext.as_mut_ptr(), key.as_mut_ptr(), public.as_ptr(), coins.as_ptr())
     };
     (ciphertext, key)
 }
@@ -102,9 +97,7 @@ fn in_their_format(secret: &[u8; SECRET_LEN]) -> [u8; PACKED_SECRET_LEN] {
     let mut packed = [0; _];
     for bit in 0..13 * SECRET_LEN {
         let byte = secret[bit / 13];
-        let coefficient = (byte & 15)
-            .count_ones()
-            .wrapping_sub((byte >> 4).count_ones());
+        let coefficient = (byte & 15).count_ones().wrapping_sub((byte >> 4).count_ones());
         packed[bit / 8] |= ((coefficient >> (bit % 13) & 1) as u8) << (bit % 8);
     }
     packed
@@ -128,10 +121,7 @@ fn saber_agrees_under_its_own_keys() {
     for seed in 0..20 {
         let (public, secret) = saber::keypair();
         let public = public.as_bytes().try_into().expect("Saber's size");
-        let secret = secret
-            .as_bytes()
-            .first_chunk()
-            .expect("the CPA key comes first");
+        let secret = secret.as_bytes().first_chunk().expect("the CPA key comes first");
         let (ciphertext, key) = our_encapsulation(public, &noise(seed));
         assert_eq!(their_encapsulation(public, &noise(seed)), (ciphertext, key));
         assert_eq!(their_decapsulation(secret, &ciphertext), key);

@@ -12,14 +12,7 @@ const GET_VALIDITY: usize = 0x4d43_0008;
 
 /// Under valgrind, makes it an error for these bytes to steer a branch or an address.
 pub fn conceal(bytes: &mut [u8]) {
-    ask_valgrind([
-        MAKE_UNDEFINED,
-        bytes.as_mut_ptr() as usize,
-        bytes.len(),
-        0,
-        0,
-        0,
-    ]);
+    ask_valgrind([MAKE_UNDEFINED, bytes.as_mut_ptr() as usize, bytes.len(), 0, 0, 0]);
 }
 
 /// Returns a copy that may be compared. Under valgrind, first checks that the bytes do derive from
@@ -27,19 +20,8 @@ pub fn conceal(bytes: &mut [u8]) {
 pub fn reveal(bytes: &[u8]) -> Vec<u8> {
     let (mut copy, mut unknown) = (bytes.to_vec(), vec![0u8; bytes.len()]);
     let (address, length) = (copy.as_mut_ptr() as usize, copy.len());
-    if ask_valgrind([
-        GET_VALIDITY,
-        address,
-        unknown.as_mut_ptr() as usize,
-        length,
-        0,
-        0,
-    ]) != 0
-    {
-        assert!(
-            unknown.iter().any(|&bits| bits != 0),
-            "valgrind lost track of the secret"
-        );
+    if ask_valgrind([GET_VALIDITY, address, unknown.as_mut_ptr() as usize, length, 0, 0]) != 0 {
+        assert!(unknown.iter().any(|&bits| bits != 0), "valgrind lost track of the secret");
     }
     ask_valgrind([MAKE_DEFINED, address, length, 0, 0, 0]);
     copy
@@ -86,20 +68,12 @@ pub fn assert_wipes_its_stack(wiped: usize, work: impl Fn()) {
     // Lone zeros in the paint are the compiler's probes for the guard page.
     let is_data = |byte: &u8| ![0, PAINT].contains(byte);
     let deepest_data = stack.iter().position(is_data).unwrap_or(PROBED);
-    let zeros = stack
-        .windows(SLACK)
-        .position(|run| run == [0; SLACK])
-        .expect("a wipe");
+    let zeros = stack.windows(SLACK).position(|run| run == [0; SLACK]).expect("a wipe");
+    assert!(deepest_data + SLACK >= zeros, "data lies {} bytes deep", PROBED - deepest_data);
     assert!(
-        deepest_data + SLACK >= zeros,
-        "data lies {} bytes deep",
-        PROBED - deepest_data
-    );
-    assert!(
-        stack[zeros..][..wiped - REUSED]
-            .iter()
-            .all(|&byte| byte == 0),
-        "no wipe reaches {} bytes deep", PROBED - zeros
+        stack[zeros..][..wiped - REUSED].iter().all(|&byte| byte == 0),
+        "no wipe reaches {} bytes deep",
+        PROBED - zeros
     );
 }
 

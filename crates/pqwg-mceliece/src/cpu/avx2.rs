@@ -21,18 +21,15 @@ impl Avx2 {
     pub fn multiples(self, scalar: u16) -> __m256i {
         // SAFETY: `self` proves AVX2.
         unsafe {
-            let powers = _mm256_setr_epi16(
-                1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 0, 0, 0,
-            );
+            let powers =
+                _mm256_setr_epi16(1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 0, 0, 0);
             let (scalar, low_bits) = (_mm256_set1_epi16(scalar as i16), _mm256_set1_epi16(0x1fff));
             let low = _mm256_and_si256(_mm256_mullo_epi16(scalar, powers), low_bits);
             let excess = _mm256_mulhi_epu16(_mm256_slli_epi16::<3>(scalar), powers);
             // z^13 = (z + 1)(z^3 + 1). Folding once leaves three bits over, which a table folds.
             let excess = _mm256_xor_si256(excess, _mm256_slli_epi16::<1>(excess));
-            let folded = _mm256_xor_si256(
-                _mm256_xor_si256(low, excess),
-                _mm256_slli_epi16::<3>(excess),
-            );
+            let folded =
+                _mm256_xor_si256(_mm256_xor_si256(low, excess), _mm256_slli_epi16::<3>(excess));
             let table = _mm256_set1_epi64x(0x415a_776c_2d36_1b00);
             let rest = _mm256_shuffle_epi8(table, _mm256_srli_epi16::<13>(folded));
             _mm256_xor_si256(_mm256_and_si256(folded, low_bits), rest)

@@ -86,13 +86,11 @@ fn pairs(
     layer: usize,
 ) -> impl Iterator<Item = (&mut Block, &mut Block, &Block)> {
     let twiddles = TWIDDLES[layer];
-    values
-        .chunks_exact_mut(2 * twiddles.len())
-        .flat_map(move |group| {
-            let (low, high) = group.split_at_mut(twiddles.len());
-            let pairs = low.iter_mut().zip(high).zip(twiddles);
-            pairs.map(|((a, b), twiddle)| (a, b, twiddle))
-        })
+    values.chunks_exact_mut(2 * twiddles.len()).flat_map(move |group| {
+        let (low, high) = group.split_at_mut(twiddles.len());
+        let pairs = low.iter_mut().zip(high).zip(twiddles);
+        pairs.map(|((a, b), twiddle)| (a, b, twiddle))
+    })
 }
 
 /// `a += twiddle * b; b += a`.

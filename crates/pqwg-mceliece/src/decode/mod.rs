@@ -87,10 +87,7 @@ impl Decoder {
     ) {
         let decoded = self.decode(cpu, ciphertext);
         let error = &decoded.roots.0[..N / 64];
-        let weight = error
-            .iter()
-            .map(|word| word.count_ones())
-            .fold(0, u32::wrapping_add);
+        let weight = error.iter().map(|word| word.count_ones()).fold(0, u32::wrapping_add);
         let mismatch = (weight ^ T as u32) | (decoded.complexity ^ T as u32);
         // Hides from the compiler that there are two cases that it could branch between.
         let valid = black_box((mismatch.wrapping_sub(1) as i32 >> 31) as u32);
@@ -138,11 +135,7 @@ impl Decoder {
             *words = zeros(block);
         }
         self.support.gather(cpu, &mut roots);
-        Decoded {
-            locator,
-            complexity,
-            roots,
-        }
+        Decoded { locator, complexity, roots }
     }
 }
 

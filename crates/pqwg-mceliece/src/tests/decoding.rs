@@ -58,14 +58,8 @@ fn place_of_zero(key: &Key) -> usize {
 fn decapsulate_everywhere(key: &Key, ciphertexts: &[[u8; CIPHERTEXT_LEN]]) -> Vec<[u8; 32]> {
     let by_library = |ciphertext| {
         let ciphertext = Ciphertext::from_bytes(Algorithm::McEliece460896, ciphertext);
-        let shared = key
-            .secret
-            .decapsulate(&ciphertext.expect("the right length"));
-        shared
-            .expect("implicit rejection")
-            .value()
-            .try_into()
-            .expect("32 bytes")
+        let shared = key.secret.decapsulate(&ciphertext.expect("the right length"));
+        shared.expect("implicit rejection").value().try_into().expect("32 bytes")
     };
     let expected: Vec<[u8; 32]> = ciphertexts.iter().map(by_library).collect();
     let portable = key.decoder(&Portable);

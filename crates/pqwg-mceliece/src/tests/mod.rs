@@ -28,12 +28,7 @@ struct Key {
 
 impl Key {
     fn decoder(&self, kernel: &dyn Kernel) -> Decoder {
-        kernel.prepare(
-            self.secret
-                .value()
-                .try_into()
-                .expect("the standard's length"),
-        )
+        kernel.prepare(self.secret.value().try_into().expect("the standard's length"))
     }
 }
 
@@ -46,20 +41,14 @@ static KEYS: LazyLock<Vec<Key>> = LazyLock::new(|| {
             Algorithm::McEliece460896.generate_keypair_from_seed(field::<32>(&vectors, "delta"));
         let (public, secret) = pair.expect("a seed of 32 bytes");
         let public = public.value().to_vec();
-        Key {
-            vectors,
-            public,
-            secret,
-        }
+        Key { vectors, public, secret }
     };
     keys.into_iter().map(generate).collect()
 });
 
 /// All that this CPU can run, fastest first.
 fn real_kernels() -> Vec<Box<dyn Kernel>> {
-    kernel::vectorised()
-        .chain([Box::new(Portable) as _])
-        .collect()
+    kernel::vectorised().chain([Box::new(Portable) as _]).collect()
 }
 
 fn kernels() -> Vec<Box<dyn Kernel>> {
@@ -106,10 +95,7 @@ fn every_kernel_matches_the_vectors() {
 fn the_public_api_matches_the_vectors_on_a_small_stack() {
     let exchange = |vectors: &Value| {
         let (bytes, secret) = crate::keygen(&field(vectors, "delta"));
-        assert_eq!(
-            Sha256::digest(&bytes)[..],
-            field::<32>(vectors, "pk_sha256")
-        );
+        assert_eq!(Sha256::digest(&bytes)[..], field::<32>(vectors, "pk_sha256"));
         let case = &vectors["encapsulations"][0];
         let public = PublicKey::from_bytes(&bytes).expect("our own key");
         let (ciphertext, sent) = public.encapsulate(&field(case, "coins"));
@@ -125,13 +111,7 @@ fn the_public_api_matches_the_vectors_on_a_small_stack() {
 
 #[test]
 fn a_public_key_of_the_wrong_length_is_refused() {
-    for length in [
-        0,
-        1,
-        PUBLIC_KEY_LEN - 1,
-        PUBLIC_KEY_LEN + 1,
-        2 * PUBLIC_KEY_LEN,
-    ] {
+    for length in [0, 1, PUBLIC_KEY_LEN - 1, PUBLIC_KEY_LEN + 1, 2 * PUBLIC_KEY_LEN] {
         assert!(PublicKey::from_bytes(&vec![0; length]).is_none());
     }
 }

@@ -115,11 +115,7 @@ fn berlekamp_massey_survives_degenerate_sequences() {
             // Longer recurrences are not unique.
             if length <= T {
                 let scale = invert(ours[0]);
-                assert_eq!(
-                    ours.map(|c| multiply(c, scale)),
-                    expected[..=T],
-                    "seed {seed}"
-                );
+                assert_eq!(ours.map(|c| multiply(c, scale)), expected[..=T], "seed {seed}");
             }
         }
     }
@@ -131,29 +127,18 @@ fn sampling_keeps_the_first_candidates_in_range() {
     let mut attempts: Vec<[u8; 4 * T]> = (0..2000).map(noise).collect();
     for rejects in [T - 1, T, T + 1, 128, 2 * T] {
         let word = |i| {
-            if i < rejects {
-                N as u16
-            } else {
-                (N - 1 - i + rejects) as u16
-            }
+            if i < rejects { N as u16 } else { (N - 1 - i + rejects) as u16 }
         };
         attempts.push(array::from_fn(|i| word(i / 2).to_le_bytes()[i % 2]));
     }
     for bytes in attempts {
-        let words = bytes
-            .as_chunks()
-            .0
-            .iter()
-            .map(|word| u16::from_le_bytes(*word) & 0x1fff);
+        let words = bytes.as_chunks().0.iter().map(|word| u16::from_le_bytes(*word) & 0x1fff);
         let expected: Vec<_> = words.filter(|&word| word < N as u16).take(T).collect();
         let (positions, enough) = first_in_range(&bytes);
         assert_eq!(enough, expected.len() == T);
         if enough {
             assert_eq!(positions[..], expected);
-            assert_eq!(
-                all_distinct(&positions),
-                BTreeSet::from_iter(expected).len() == T
-            );
+            assert_eq!(all_distinct(&positions), BTreeSet::from_iter(expected).len() == T);
         }
     }
 }

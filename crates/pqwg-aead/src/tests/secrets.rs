@@ -1,0 +1,1 @@
+../../../pqwg-dagger/src/tests/secrets.rs
