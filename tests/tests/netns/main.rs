@@ -6,5 +6,6 @@
 
 #![cfg(target_os = "linux")]
 
+mod control;
 mod manual;
 mod test_bed;

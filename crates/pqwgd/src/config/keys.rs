@@ -108,7 +108,10 @@ pub(super) fn index_public_key(path: PathBuf, verify: bool) -> Result<PeerKey, E
 fn on_demand(suite: Suite, fingerprint: Fingerprint, path: PathBuf) -> PeerKey {
     // Opening anything but a regular file could hold a handshake thread for good.
     PeerKey::on_demand(suite, fingerprint, move || {
-        path.is_file().then(|| read_public_key(&path).ok())?
+        let path = path.clone();
+        crate::datapath::outside_sandbox(move || {
+            path.is_file().then(|| read_public_key(&path).ok())?
+        })?
     })
 }
 

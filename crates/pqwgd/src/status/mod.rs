@@ -27,7 +27,7 @@ pub struct Status {
     pub under_load: bool,
     /// This side's identities, one for each suite that it serves.
     pub keys: Vec<KeyStatus>,
-    /// The peers, in the order of their fingerprints.
+    /// The peers, in the order in which they were added.
     pub peers: Vec<PeerStatus>,
 }
 

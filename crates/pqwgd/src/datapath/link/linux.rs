@@ -18,7 +18,7 @@ const UDP_OFFLOADS: libc::c_uint = libc::TUN_F_USO4 | libc::TUN_F_USO6;
 
 pub(super) fn create(name: &str) -> io::Result<OwnedFd> {
     let build = |offload| {
-        let builder = tun_rs::DeviceBuilder::new().name(name).offload(offload);
+        let builder = tun_rs::DeviceBuilder::new().name(name).mtu(1420).offload(offload);
         builder.inherit_enable_state().build_sync()
     };
     let device = build(true).or_else(|_| build(false))?;

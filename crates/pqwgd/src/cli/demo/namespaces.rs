@@ -1,0 +1,165 @@
+//! Two real daemons, each in a network namespace of its own, joined by a veth pair.
+//!
+//! One thread makes the namespaces and steps between them. Its files are on a private mount, and
+//! the daemons die with it, so nothing is left behind however the demo ends.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::os::fd::AsFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use pqwgd::PrivateKey;
+use pqwgd::internal::client;
+use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
+use rustix::process::{Signal, getegid, geteuid, set_parent_process_death_signal};
+use rustix::thread::{UnshareFlags, move_into_link_name_space};
+
+use super::{PATIENCE, TRANSFER, Transfer, veth};
+
+const NAMES: [&str; 2] = ["demo-hub", "demo-client"];
+const OUTER: [Ipv4Addr; 2] = [Ipv4Addr::new(192, 0, 2, 1), Ipv4Addr::new(192, 0, 2, 2)];
+const INNER: [Ipv4Addr; 2] = [Ipv4Addr::new(10, 0, 0, 1), Ipv4Addr::new(10, 0, 0, 2)];
+const PORT: u16 = 51820;
+const PRIVATE_DIRECTORY: &str = "/var/run";
+
+struct Daemon(Child);
+
+/// Without root, becomes root in a user namespace. The process must have one thread.
+pub fn gain_permission() -> io::Result<()> {
+    let tun = OpenOptions::new().read(true).write(true).open("/dev/net/tun");
+    tun.map_err(cannot("open /dev/net/tun"))?;
+    let (user, group) = (geteuid(), getegid());
+    if user.is_root() {
+        return Ok(());
+    }
+    unshare(UnshareFlags::NEWUSER)
+        .and_then(|()| fs::write("/proc/self/setgroups", "deny"))
+        .and_then(|()| fs::write("/proc/self/uid_map", format!("0 {} 1", user.as_raw())))
+        .and_then(|()| fs::write("/proc/self/gid_map", format!("0 {} 1", group.as_raw())))
+        .map_err(cannot("make a user namespace"))
+}
+
+pub fn run(keys: &[PrivateKey; 2]) -> io::Result<Transfer> {
+    let outcome = thread::scope(|scope| scope.spawn(|| run_on_this_thread(keys)).join());
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+fn run_on_this_thread(keys: &[PrivateKey; 2]) -> io::Result<Transfer> {
+    hide_files().map_err(cannot("make a mount namespace"))?;
+    let new_network = || {
+        let made = unshare(UnshareFlags::NEWNET);
+        made.and_then(|()| File::open("/proc/thread-self/ns/net"))
+            .map_err(cannot("make a network namespace"))
+    };
+    let networks = [new_network()?, new_network()?];
+    let enter = |side: usize| move_into_link_name_space(networks[side].as_fd(), None);
+    veth::create(networks[0].as_fd()).map_err(cannot("make a veth pair"))?;
+
+    let mut daemons = Vec::new();
+    for side in [0, 1] {
+        enter(side)?;
+        veth::raise(OUTER[side]).map_err(cannot("set up the veth pair"))?;
+        daemons.push(Daemon::start(side, keys)?);
+    }
+    for (daemon, name) in daemons.iter_mut().zip(NAMES) {
+        daemon.wait_until_ready(name)?;
+    }
+    enter(0)?;
+    veth::wait_for_carrier()?;
+    let listener = TcpListener::bind((INNER[0], 0))?;
+    enter(1)?;
+    veth::wait_for_carrier()?;
+    transfer(&listener).map_err(cannot("move data through the tunnel"))
+}
+
+fn hide_files() -> io::Result<()> {
+    unshare(UnshareFlags::NEWNS)?;
+    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    Ok(mount("demo", PRIVATE_DIRECTORY, "tmpfs", MountFlags::empty(), c"mode=0700")?)
+}
+
+fn unshare(flags: UnshareFlags) -> io::Result<()> {
+    // SAFETY: the danger is in unsharing the table of descriptors, which no caller asks for.
+    Ok(unsafe { rustix::thread::unshare_unsafe(flags) }?)
+}
+
+fn cannot(step: &str) -> impl FnOnce(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), format!("cannot {step}: {error}"))
+}
+
+impl Daemon {
+    fn start(side: usize, keys: &[PrivateKey; 2]) -> io::Result<Daemon> {
+        let other = 1 - side;
+        let path = format!("{PRIVATE_DIRECTORY}/{}.conf", NAMES[side]);
+        write!(
+            OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path)?,
+            "[Interface]\nPrivateKey = {}\nAddress = {}/24\nListenPort = {PORT}\nMTU = 1420\n\
+             [Peer]\nPublicKey = {}\nAllowedIPs = {}\nEndpoint = {}:{PORT}\n",
+            &*keys[side].expose_text(),
+            INNER[side],
+            keys[other].public_key().to_inline(),
+            INNER[other],
+            OUTER[other],
+        )?;
+
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("pqwgd").args(["--log-level", "error", "--config", &path]);
+        command.env_clear().env("STATE_DIRECTORY", PRIVATE_DIRECTORY);
+        command.stdin(Stdio::null()).stderr(Stdio::piped());
+        // SAFETY: the closure makes one system call, and neither allocates nor locks.
+        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+        command.spawn().map(Daemon).map_err(cannot("start a daemon"))
+    }
+
+    fn wait_until_ready(&mut self, name: &str) -> io::Result<()> {
+        let deadline = Instant::now() + PATIENCE;
+        while client::status(&client::socket_path(name)).is_err() {
+            if let (Some(_), Some(log)) = (self.0.try_wait()?, &mut self.0.stderr) {
+                return Err(io::Error::other(io::read_to_string(log)?.trim().to_owned()));
+            }
+            if Instant::now() > deadline {
+                return Err(io::Error::other("a daemon did not start"));
+            }
+            thread::sleep(Duration::from_millis(5));
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Daemon {
+    /// It changed nothing outside namespaces that end with it.
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+/// Sends one TCP stream from this thread's namespace to `listener`.
+fn transfer(listener: &TcpListener) -> io::Result<Transfer> {
+    let address: SocketAddr = listener.local_addr()?;
+    let start = Instant::now();
+    let mut sender = TcpStream::connect_timeout(&address, PATIENCE)?;
+    let first_round_trip = start.elapsed();
+    let (mut receiver, _) = listener.accept()?;
+    sender.set_write_timeout(Some(PATIENCE))?;
+    receiver.set_read_timeout(Some(PATIENCE))?;
+
+    let start = Instant::now();
+    thread::scope(|scope| {
+        // Its end, for whatever reason, closes the stream.
+        scope.spawn(move || {
+            let block = vec![0x5a; 1 << 17];
+            while start.elapsed() < TRANSFER && sender.write_all(&block).is_ok() {}
+        });
+        let (mut block, mut bytes) = (vec![0; 1 << 17], 0);
+        while let length @ 1.. = receiver.read(&mut block)? {
+            bytes += length as u64;
+        }
+        Ok(Transfer { first_round_trip, what: "one TCP stream", bytes, time: start.elapsed() })
+    })
+}

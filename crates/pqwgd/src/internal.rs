@@ -1,0 +1,56 @@
+//! What the `pqwgd` binary and the fuzzers need beyond the public API. It may change in any release.
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use crate::datapath::Link;
+pub use crate::uapi::{ControlSocket, client, request};
+use crate::{Builder, Error, Tunnel, tunnel};
+
+/// Where state goes unless the service manager says otherwise.
+pub const DEFAULT_STATE_DIRECTORY: &str = crate::DEFAULT_STATE_DIRECTORY;
+
+/// The name that [`Tunnel::from_file`](crate::Tunnel::from_file) gives a tunnel.
+pub fn name_for(file: &Path) -> Result<String, Error> {
+    let name = tunnel::name_for(file);
+    tunnel::check_name(&name).map(|()| name)
+}
+
+/// Has the tunnel serve a socket that is already open.
+pub fn serve_socket(builder: Builder, socket: ControlSocket) -> Builder {
+    builder.open_control_socket(socket)
+}
+
+/// A TUN device whose addresses and routes are somebody else's to set.
+pub struct Tun(Link);
+
+impl Tun {
+    /// Makes the device, and leaves it down.
+    pub fn create(name: &str) -> Result<Tun, Error> {
+        Link::create(name).map(Tun).map_err(Error::Link)
+    }
+
+    /// Takes over an open device.
+    pub fn adopt(fd: OwnedFd) -> Result<Tun, Error> {
+        Link::from_fd(fd).map(Tun).map_err(Error::Link)
+    }
+
+    /// The interface's real name.
+    pub fn name(&self) -> Option<&str> {
+        self.0.name()
+    }
+
+    /// As [`Builder::start_on`].
+    pub async fn start(self, builder: Builder) -> Result<Tunnel, Error> {
+        builder.launch(Some(self.0)).await
+    }
+}
+
+/// Hands back to the system what reading a large configuration left in glibc's free lists.
+pub fn release_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it takes no pointer, and any thread may call it at any time.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

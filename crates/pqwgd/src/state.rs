@@ -1,0 +1,194 @@
+//! The state file: where each peer was last heard, and how far our handshake timestamps have got.
+//! It holds no secret, and a missing or damaged one only makes the next start slower.
+//!
+//! ```text
+//! pqwgd-state 1
+//! clock REACHED CEILING
+//! peer FINGERPRINT LAST-ADDRESS [CONFIGURED-ADDRESS]
+//! end
+//! ```
+
+use std::collections::HashMap;
+use std::fmt::Write as _;
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, Read, Write};
+use std::net::SocketAddr;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use pqwg_core::Fingerprint;
+
+const HEADER: &str = "pqwgd-state 1";
+const MAX_SIZE: u64 = 256 << 20;
+
+/// How far ahead of the clock a write reserves timestamps.
+const RESERVE: Duration = Duration::from_secs(600);
+/// How far timestamps may get past the last write before the next one is due.
+const RENEW_AFTER: Duration = Duration::from_secs(60);
+/// The year 9999: anything later is damage.
+const LATEST: u64 = 253_402_300_799;
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct State {
+    pub clock: ClockMark,
+    pub peers: HashMap<Fingerprint, Sighting>,
+}
+
+/// Where a peer was last heard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Sighting {
+    pub address: SocketAddr,
+    /// Its `Endpoint` at the time, so that an edit of that line wins over the sighting.
+    pub configured: Option<SocketAddr>,
+}
+
+/// Peers refuse a timestamp that is not above the last one, so a restart must know a bound on
+/// those that were used, even if the process was killed before it could write the last of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ClockMark {
+    /// The later of the wall clock and the last timestamp, at the write.
+    reached: SystemTime,
+    /// Above every timestamp used before the next write.
+    ceiling: SystemTime,
+}
+
+impl ClockMark {
+    pub fn new(wall: SystemTime, last_timestamp: Option<SystemTime>) -> ClockMark {
+        let reached = last_timestamp.map_or(wall, |last| last.max(wall));
+        // Ahead of the clock, timestamps grow by a nanosecond each, so a second is plenty.
+        ClockMark { reached, ceiling: (wall + RESERVE).max(reached + Duration::from_secs(1)) }
+    }
+
+    /// Where timestamps must resume. A clock that has not gone back is simply trusted:
+    /// timestamps from the future would lock us out if this file were then lost.
+    pub fn resume_from(&self, wall: SystemTime) -> Option<SystemTime> {
+        (wall < self.reached).then_some(self.ceiling)
+    }
+
+    pub fn needs_renewal(&self, last_timestamp: SystemTime) -> bool {
+        last_timestamp >= self.ceiling.min(self.reached + RENEW_AFTER)
+    }
+}
+
+impl State {
+    pub fn load(path: &Path) -> Option<State> {
+        let mut text = String::new();
+        let read = File::open(path).and_then(|file| file.take(MAX_SIZE).read_to_string(&mut text));
+        let state = match read {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return None,
+            Err(error) => Err(error.to_string()),
+            Ok(_) => State::parse(&text).ok_or("it is damaged, or of another version".to_owned()),
+        };
+        state.inspect_err(|why| tracing::warn!("ignoring {}: {why}", path.display())).ok()
+    }
+
+    /// Replaces the file atomically. Only its owner may read it, since it tells where peers are.
+    pub fn store(&self, path: &Path) -> io::Result<()> {
+        if let Some(directory) = path.parent() {
+            DirBuilder::new().recursive(true).mode(0o700).create(directory)?;
+        }
+        let draft = path.with_added_extension("new");
+        // A draft left by a crash is removed, not opened: it could be a link to anywhere.
+        let _ = fs::remove_file(&draft);
+        let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
+        file.write_all(self.to_text().as_bytes())?;
+        file.sync_data()?;
+        fs::rename(draft, path)
+    }
+
+    fn to_text(&self) -> String {
+        let (reached, ceiling) = (time_text(self.clock.reached), time_text(self.clock.ceiling));
+        let mut text = format!("{HEADER}\nclock {reached} {ceiling}\n");
+        for (peer, Sighting { address, configured }) in &self.peers {
+            let _ = match configured {
+                Some(configured) => writeln!(text, "peer {peer} {address} {configured}"),
+                None => writeln!(text, "peer {peer} {address}"),
+            };
+        }
+        text + "end\n"
+    }
+
+    fn parse(text: &str) -> Option<State> {
+        let mut lines = text.strip_suffix("\nend\n")?.lines();
+        if lines.next()? != HEADER {
+            return None;
+        }
+        let (reached, ceiling) = lines.next()?.strip_prefix("clock ")?.split_once(' ')?;
+        let clock = ClockMark { reached: parse_time(reached)?, ceiling: parse_time(ceiling)? };
+        Some(State { clock, peers: lines.map(parse_peer).collect::<Option<_>>()? })
+    }
+}
+
+fn parse_peer(line: &str) -> Option<(Fingerprint, Sighting)> {
+    let mut words = line.strip_prefix("peer ")?.splitn(3, ' ');
+    let (peer, address) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
+    let configured = words.next().map(str::parse).transpose().ok()?;
+    Some((peer, Sighting { address, configured }))
+}
+
+fn time_text(time: SystemTime) -> String {
+    let since_1970 = time.duration_since(UNIX_EPOCH).unwrap_or_default();
+    format!("{}.{:09}", since_1970.as_secs(), since_1970.subsec_nanos())
+}
+
+fn parse_time(text: &str) -> Option<SystemTime> {
+    let (seconds, nanoseconds) = text.split_once('.')?;
+    let seconds = seconds.parse().ok().filter(|&seconds| seconds <= LATEST)?;
+    UNIX_EPOCH.checked_add(Duration::new(seconds, nanoseconds.parse().ok()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(seconds: u64) -> SystemTime {
+        UNIX_EPOCH + Duration::new(1_800_000_000 + seconds, 5)
+    }
+
+    fn sample() -> State {
+        let sighting = |address: &str, configured: &str| Sighting {
+            address: address.parse().unwrap(),
+            configured: configured.parse().ok(),
+        };
+        let peers = HashMap::from([
+            (Fingerprint::from_bytes([1; 32]), sighting("192.0.2.1:1", "")),
+            (Fingerprint::from_bytes([2; 32]), sighting("[fe80::1%2]:2", "192.0.2.2:3")),
+        ]);
+        State { clock: ClockMark::new(at(0), None), peers }
+    }
+
+    #[test]
+    fn what_is_stored_is_loaded() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("new/wg0.state");
+        assert_eq!(State::load(&path), None);
+        sample().store(&path).unwrap();
+        assert_eq!(State::load(&path), Some(sample()));
+    }
+
+    #[test]
+    fn damage_and_other_versions_are_ignored() {
+        let text = sample().to_text();
+        for length in 0..text.len() {
+            assert_eq!(State::parse(&text[..length]), None);
+        }
+        assert_eq!(State::parse(&text.replace("state 1", "state 2")), None);
+        assert_eq!(State::parse(&text.replace("clock 18", "clock 1844674407")), None);
+    }
+
+    #[test]
+    fn only_a_clock_that_went_back_is_overruled() {
+        let mark = ClockMark::new(at(100_000), Some(at(99_000)));
+        assert_eq!(mark.resume_from(at(100_001)), None);
+        // Past any timestamp that the killed process may have used since the write.
+        assert!(mark.resume_from(at(0)).unwrap() > at(100_000) + RENEW_AFTER);
+        assert!(!mark.needs_renewal(at(100_001)) && mark.needs_renewal(at(100_060)));
+    }
+
+    #[test]
+    fn restarts_behind_the_clock_do_not_run_away() {
+        let mark = ClockMark::new(at(0), Some(at(100_000)));
+        assert_eq!(mark.resume_from(at(5)), Some(at(100_001)));
+    }
+}

@@ -1,0 +1,161 @@
+//! The choices that are made before a tunnel starts.
+
+use std::num::NonZeroUsize;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fmt, io};
+
+use tokio::sync::{Semaphore, oneshot};
+
+use super::{MAX_CALLS, Tunnel, life};
+use crate::config::Config;
+use crate::datapath::{Link, ThreadHook};
+use crate::uapi::ControlSocket;
+use crate::{Error, PacketChannel};
+
+/// A tunnel that has yet to start, from [`Tunnel::builder`] or [`Tunnel::from_file`].
+///
+/// | To start | Packets go through | The host | Needs |
+/// |---|---|---|---|
+/// | [`start`](Self::start) | a new TUN device | is set up as wg-quick would | `CAP_NET_ADMIN` |
+/// | [`start_on`](Self::start_on) | your descriptor | is yours to set up | nothing |
+/// | [`start_in_process`](Self::start_in_process) | a [`PacketChannel`] | is not touched | nothing |
+///
+/// Each must be awaited on a tokio runtime that has I/O and time enabled. One thread is enough:
+/// packets and handshakes have threads of their own, and the runtime is never blocked.
+#[must_use = "nothing happens until it is started"]
+pub struct Builder {
+    pub(super) name: String,
+    pub(super) origin: Origin,
+    pub(super) state_directory: Option<PathBuf>,
+    pub(super) socket: Option<Socket>,
+    pub(super) threads: Option<NonZeroUsize>,
+    pub(super) thread_hook: Option<ThreadHook>,
+}
+
+pub(super) enum Origin {
+    Values(Box<Config>),
+    File(PathBuf),
+}
+
+pub(super) enum Socket {
+    At(PathBuf),
+    #[cfg_attr(not(feature = "cli"), allow(dead_code))]
+    Open(ControlSocket),
+}
+
+impl Builder {
+    pub(super) fn new(name: String, origin: Origin) -> Builder {
+        Builder {
+            name,
+            origin,
+            state_directory: None,
+            socket: None,
+            threads: None,
+            thread_hook: None,
+        }
+    }
+
+    /// Renames the tunnel: 1 to 15 letters, digits or any of `_=+.-`.
+    pub fn name(mut self, name: impl Into<String>) -> Builder {
+        self.name = name.into();
+        self
+    }
+
+    /// Keeps `NAME.state` in `directory`, so that after a restart the tunnel calls its peers at
+    /// once, even with the clock set back. The file holds no secret. By default there is none.
+    ///
+    /// [`start`](Self::start) also records there, or else in `/var/lib/pqwgd`, what it must undo
+    /// if the process is killed.
+    pub fn state_directory(mut self, directory: impl Into<PathBuf>) -> Builder {
+        self.state_directory = Some(directory.into());
+        self
+    }
+
+    /// Serves WireGuard's control protocol at `path`, to this user only. `wg` and `pqwgd show`
+    /// look for `/var/run/wireguard/NAME.sock`. Removing the file stops the tunnel.
+    pub fn control_socket(mut self, path: impl Into<PathBuf>) -> Builder {
+        self.socket = Some(Socket::At(path.into()));
+        self
+    }
+
+    #[cfg(feature = "cli")]
+    pub(crate) fn open_control_socket(mut self, socket: ControlSocket) -> Builder {
+        self.socket = Some(Socket::Open(socket));
+        self
+    }
+
+    /// The most threads that may carry packets. By default this follows the number of cores.
+    pub fn threads(mut self, threads: NonZeroUsize) -> Builder {
+        self.threads = Some(threads);
+        self
+    }
+
+    /// Runs `hook` first on each thread that parses input from the network: the place to drop
+    /// privileges or to pin threads. An error from it fails the start.
+    pub fn thread_hook(
+        mut self,
+        hook: impl Fn() -> io::Result<()> + Send + Sync + 'static,
+    ) -> Builder {
+        self.thread_hook = Some(Arc::new(hook));
+        self
+    }
+
+    /// Makes a TUN device and gives the host all that the configuration asks for: addresses,
+    /// routes, DNS and a kill switch. It runs the configuration's hooks, as shell commands.
+    pub async fn start(self) -> Result<Tunnel, Error> {
+        self.launch(None).await
+    }
+
+    /// Carries the packets of an open TUN device, or of any descriptor that gives one IP packet
+    /// to each read. The host's settings and the hooks in the configuration are not used.
+    pub async fn start_on(self, tun: OwnedFd) -> Result<Tunnel, Error> {
+        self.launch(Some(Link::from_fd(tun).map_err(Error::Link)?)).await
+    }
+
+    /// Carries the packets of a channel, for a network stack in this process. The host's
+    /// settings and the hooks in the configuration are not used.
+    ///
+    /// Dropping the channel stops the tunnel, so bind it to a name and not to `_`.
+    pub async fn start_in_process(self) -> Result<(Tunnel, PacketChannel), Error> {
+        let (link, packets) = Link::channel().map_err(Error::System)?;
+        Ok((self.launch(Some(link)).await?, packets))
+    }
+
+    pub(crate) async fn launch(self, link: Option<Link>) -> Result<Tunnel, Error> {
+        check_name(&self.name)?;
+        let (stop, stop_requested) = oneshot::channel();
+        let (started, start) = oneshot::channel();
+        // In a task of its own, so that a caller who stops waiting still gets a clean stop.
+        let life = tokio::spawn(life::live(self, link, started, stop_requested));
+        match start.await {
+            Ok((engine, events)) => {
+                Ok(Tunnel { engine, events, calls: Semaphore::new(MAX_CALLS), stop, life })
+            }
+            Err(_) => Err(match life.await {
+                Ok(outcome) => outcome.err().unwrap_or(Error::Stopped),
+                Err(panic) => Error::Died(panic.to_string()),
+            }),
+        }
+    }
+}
+
+pub(crate) fn name_for(file: &Path) -> String {
+    let name = file.file_name().unwrap_or_default().to_string_lossy();
+    name.strip_suffix(".conf").unwrap_or(&name).to_owned()
+}
+
+/// wg-quick's rule. Names also go into paths and hooks, where these characters are harmless.
+pub(crate) fn check_name(name: &str) -> Result<(), Error> {
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_=+.-".contains(&byte);
+    let is_valid =
+        (1..=15).contains(&name.len()) && name.bytes().all(allowed) && !matches!(name, "." | "..");
+    is_valid.then_some(()).ok_or_else(|| Error::InvalidName(name.to_owned()))
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder").field("name", &self.name).finish_non_exhaustive()
+    }
+}

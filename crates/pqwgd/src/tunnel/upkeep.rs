@@ -1,0 +1,61 @@
+//! Follows the host's network: puts back rules that others removed, drops source addresses that
+//! may be stale, and notices a new MTU.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::{Ending, Engine};
+use crate::Error;
+use crate::host::{Changes, Monitor};
+
+/// Changes come in bursts. After each round comes this pause, and more after a slow round, so
+/// that a busy routing table or a hub full of roaming peers costs a small share of a core.
+const PAUSE: Duration = Duration::from_millis(20);
+const PAUSE_PER_WORK: u32 = 10;
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+/// Where sockets have no mark, each endpoint has a route of its own around a full tunnel.
+const ROUTES_FOLLOW_PEERS: bool = cfg!(not(target_os = "linux"));
+
+pub(super) async fn serve(engine: Arc<Engine>, monitor: Monitor) -> Result<Ending, Error> {
+    // SAFETY: the monitor owns its descriptor, and never replaces it.
+    let monitor = unsafe { AsyncFd::register_with_interest(monitor, Interest::READABLE) };
+    let mut monitor = monitor.map_err(|error| Error::System(error.into()))?;
+    loop {
+        let changes = tokio::select! {
+            ready = monitor.readable_mut() => {
+                let mut ready = ready.map_err(Error::System)?;
+                let changes = ready.get_inner_mut().drain();
+                ready.clear_ready();
+                changes
+            }
+            () = engine.endpoint_moved.notified(), if ROUTES_FOLLOW_PEERS => Some(Changes::default()),
+        };
+        let Some(changes) = changes else { continue };
+        let work = engine.run(move |engine| engine.follow(changes)).await?;
+        tokio::time::sleep((PAUSE + work * PAUSE_PER_WORK).min(LONGEST_PAUSE)).await;
+    }
+}
+
+impl Engine {
+    /// Returns how long the work took, waiting aside.
+    fn follow(&self, changes: Changes) -> Result<Duration, Error> {
+        let mut host = self.host.lock();
+        let start = Instant::now();
+        let endpoints = if ROUTES_FOLLOW_PEERS { self.roster.addresses() } else { Vec::new() };
+        if let Some(Err(error)) = host.as_mut().map(|host| host.repair(&endpoints)) {
+            tracing::warn!("cannot restore the host's settings: {error}");
+        }
+        if changes.paths {
+            self.roster.device.forget_local_addresses();
+            self.names.retry_unresolved();
+            if let Some(mtu) = self.with_datapath(|datapath| datapath.link().mtu())? {
+                self.follow_mtu(mtu)?;
+            }
+        }
+        Ok(start.elapsed())
+    }
+}

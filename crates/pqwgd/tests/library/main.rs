@@ -1,0 +1,9 @@
+//! Tests of the library's API, over packet channels and loopback UDP. They need no root.
+
+mod lifecycle;
+mod metrics;
+mod node;
+mod reload;
+mod socket;
+mod state;
+mod status;
