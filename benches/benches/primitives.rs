@@ -10,6 +10,7 @@ use blake2::{Blake2s256, Digest};
 use criterion::{Criterion, SamplingMode};
 use pqwg_aead::{Key, Packet, TAG_LEN};
 use pqwg_benches::machine;
+use pqwg_benches::options::criterion_measures;
 use pqwg_benches::report::Report;
 use pqwg_benches::stats::{Samples, figure};
 
@@ -19,7 +20,7 @@ const SAMPLES: usize = 10;
 const BATCHES: [(usize, usize, usize); 6] =
     [(45, 1420, 700), (45, 1424, 700), (4, 1420, 1420), (1, 1420, 1420), (64, 64, 64), (4, 64, 64)];
 
-type Cipher<'a, T> = &'a dyn Fn(&mut [Packet<'_>]) -> T;
+const AEAD_CASES: [&str; 4] = ["seal", "seal with aws-lc-rs", "open", "open with aws-lc-rs"];
 
 struct Bench {
     criterion: Criterion,
@@ -101,8 +102,7 @@ fn main() {
     classical(&mut bench);
     bench.criterion.final_summary();
 
-    // Only `cargo bench` asks for figures; `cargo test` has just run each case once.
-    if !std::env::args().any(|argument| argument == "--bench") {
+    if !criterion_measures() {
         return;
     }
     let mut report = Report::new("primitives");
@@ -129,28 +129,35 @@ fn aead(bench: &mut Bench, (count, len, last): (usize, usize, usize)) -> Option<
     let key = Key::new(&[1; 32]);
     let library = UnboundKey::new(&CHACHA20_POLY1305, &[1; 32]).expect("the key has 32 bytes");
     let library = LessSafeKey::new(library);
-    let seal: [Cipher<'_, ()>; 2] =
-        [&|packets| key.seal(packets), &|packets| library_seal(&library, packets)];
-    let open: [Cipher<'_, usize>; 2] =
-        [&|packets| key.open(packets).count_ones() as usize, &|packets| {
-            library_open(&library, packets)
-        }];
+    let mut run = |case: usize| {
+        if case >= 2 {
+            key.seal(&mut packets);
+        }
+        time(|| match case {
+            0 => key.seal(&mut packets),
+            1 => library_seal(&library, &mut packets),
+            2 => assert_eq!(key.open(&mut packets).count_ones() as usize, count),
+            _ => assert_eq!(library_open(&library, &mut packets), count),
+        })
+    };
 
     let group = format!("aead/{count}x{len}");
-    let mut seconds = Vec::new();
-    for (seal, name) in seal.iter().zip(["seal", "seal with aws-lc-rs"]) {
-        seconds.push(bench.measure(&group, name, || time(|| seal(&mut packets))));
+    let mut selected = false;
+    for (case, name) in AEAD_CASES.into_iter().enumerate() {
+        selected |= bench.measure(&group, name, || run(case)).is_finite();
     }
-    for (open, name) in open.iter().zip(["open", "open with aws-lc-rs"]) {
-        seconds.push(bench.measure(&group, name, || {
-            key.seal(&mut packets);
-            time(|| assert_eq!(open(&mut packets), count))
-        }));
+    if !selected || !criterion_measures() {
+        return None;
     }
+    // A machine's speed drifts between criterion's cases, so for the table they take turns.
+    let turns: Vec<[Duration; 4]> = (0..2000).map(|_| std::array::from_fn(&mut run)).collect();
+    let rate = |case: usize| {
+        let seconds: Samples = turns.iter().map(|turn| turn[case].as_secs_f64()).collect();
+        figure(text_len as f64 / seconds.median() / 1e9)
+    };
     let ending = if last == len { String::new() } else { format!(", the last of {last}") };
     let label = format!("{count} × {len} bytes{ending}");
-    let rates = seconds.iter().map(|seconds| figure(text_len as f64 / seconds / 1e9));
-    seconds.iter().any(|s| s.is_finite()).then(|| [label].into_iter().chain(rates).collect())
+    Some([label].into_iter().chain((0..AEAD_CASES.len()).map(rate)).collect())
 }
 
 fn nonce(counter: u64) -> Nonce {

@@ -1,9 +1,16 @@
-//! The command line of the benchmarks that don't use criterion.
+//! The benchmarks' command lines.
 
 use std::collections::HashMap;
 use std::process::exit;
 
-/// Options of the form `--name VALUE`. `--only` picks rows, and the others are whole numbers.
+/// Whether criterion was asked to measure, rather than to list, test or profile its cases.
+pub fn criterion_measures() -> bool {
+    let has = |flag: &str| std::env::args().any(|argument| argument.starts_with(flag));
+    has("--bench") && !["--list", "--test", "--profile-time"].into_iter().any(has)
+}
+
+/// For the benchmarks that don't use criterion, options of the form `--name VALUE`. `--only` picks
+/// rows, and the others are whole numbers.
 pub struct Options {
     only: Option<Vec<String>>,
     numbers: HashMap<&'static str, u32>,

@@ -8,6 +8,7 @@ use std::time::Duration;
 use criterion::{Criterion, SamplingMode};
 use pqwg_benches::chart::{Bar, Chart, Panel};
 use pqwg_benches::machine;
+use pqwg_benches::options::criterion_measures;
 use pqwg_benches::report::{Bound, Report, Target};
 use pqwg_benches::stats::{Samples, figure};
 use pqwg_core::Suite;
@@ -47,10 +48,8 @@ fn main() {
         .collect();
     run_criterion(&mut rows);
 
-    // Only `cargo bench` asks for figures; `cargo test` has just run each case once.
-    let asked = std::env::args().any(|argument| argument == "--bench");
     rows.retain(|row| row.suite.is_none() || row.peers.is_some());
-    if asked && rows.len() > 1 {
+    if criterion_measures() && rows.len() > 1 {
         take_turns(&mut rows);
         report(&rows).publish();
     }
