@@ -132,14 +132,17 @@ impl Engine {
             }
         }
         let kept: HashSet<_> = config.peers.iter().map(|peer| peer.key.fingerprint()).collect();
+        let remove = labels.keys().filter(|peer| !kept.contains(peer)).copied().collect();
+        drop(labels);
+        let link_mtu = self.with_datapath(|datapath| datapath.link().mtu()).ok().flatten();
         Edit {
             source: Source::Owner,
             port: interface.listen_port.filter(|&port| port != 0),
             fwmark: Some(interface.fwmark.unwrap_or(0)),
-            mtu: interface.mtu,
+            mtu: link_mtu.or(interface.mtu),
             interface: Some(interface),
             set,
-            remove: labels.keys().filter(|peer| !kept.contains(peer)).copied().collect(),
+            remove,
         }
     }
 

@@ -184,7 +184,6 @@ impl Engine {
         let mut edit = self.edit_toward(&editor, config);
         self.names.look_up_briefly(&mut edit);
         edit.fwmark = fwmark;
-        edit.mtu = self.with_datapath(|datapath| datapath.link().mtu())?.or(edit.mtu);
         if let Some(host) = host.as_mut() {
             let endpoints: Vec<_> = edit.set.iter().filter_map(|(peer, _)| peer.endpoint).collect();
             let link = self.link_name.as_deref().unwrap_or(&self.name);

@@ -183,7 +183,11 @@ impl Engine {
         let Some(address) = next.filter(|_| (is_first || is_failing) && next != current) else {
             return Ok(());
         };
-        tracing::info!(peer = self.roster.title(peer), %address, "resolved {name}");
+        if current.is_some_and(|current| found.contains(&current)) {
+            tracing::debug!(peer = self.roster.title(peer), %address, "trying another address");
+        } else {
+            tracing::info!(peer = self.roster.title(peer), %address, "resolved {name}");
+        }
         self.endpoint_moved.notify_one();
         self.drive(|device, now, out| device.set_endpoint(peer, address, now, out))
     }

@@ -139,7 +139,12 @@ async fn attend(tunnel: &Tunnel, signals: &mut Signals) {
         tokio::select! {
             _ = signals.terminate.recv() => break "SIGTERM",
             _ = signals.interrupt.recv() => break "SIGINT",
-            _ = signals.hang_up.recv() => reload(tunnel).await,
+            _ = signals.hang_up.recv() => {
+                let ((), was_asked_to_stop) = signals.see_through(reload(tunnel)).await;
+                if was_asked_to_stop {
+                    break "a signal came during a reload";
+                }
+            }
             ending = tunnel.stopped() => break match ending {
                 Ending::LinkGone => "the interface was deleted",
                 Ending::SocketRemoved => "the control socket was removed",
