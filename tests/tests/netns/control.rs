@@ -2,6 +2,9 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::os::unix::process::CommandExt;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use pqwg_tests::{Conf, Host, Keys, Pair, Ping, wait_until};
@@ -222,6 +225,34 @@ fn in_the_background_it_is_ready_on_return_and_ends_with_its_link_or_socket() {
     wait_until("the name file goes", || !host.exists("wg0.name"));
     host.run(&format!("{start}; rm /var/run/wireguard/wg0.sock"));
     wait_until("the link goes", || !host.has_link("wg0"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn inherited_descriptors_stand_in_for_the_link_and_the_socket() {
+    let host = Host::new("a");
+    let (_packets, link) = UnixDatagram::pair().unwrap();
+    let (mut control, served) = UnixStream::pair().unwrap();
+    let passed = [link.as_raw_fd(), served.as_raw_fd()];
+    let mut command = host.pqwgd();
+    command.args(["wg0", "--disable-drop-privileges", "-t", "1"]).env("WG_PROCESS_FOREGROUND", "1");
+    command.env("WG_TUN_FD", passed[0].to_string()).env("WG_UAPI_FD", passed[1].to_string());
+    // SAFETY: between fork and exec this only clears a flag of two open descriptors.
+    unsafe {
+        command.pre_exec(move || {
+            passed.iter().for_each(|&fd| _ = libc::fcntl(fd, libc::F_SETFD, 0));
+            Ok(())
+        });
+    }
+    let mut daemon = host.start_until_ready(&mut command);
+    drop(served);
+    assert!(!host.has_link("wg0") && !host.exists("/var/run/wireguard/wg0.sock"));
+
+    control.write_all(b"set=1\nlisten_port=7\n\nget=1\n\n").unwrap();
+    control.shutdown(std::net::Shutdown::Write).unwrap();
+    let replies = std::io::read_to_string(control).unwrap();
+    assert_eq!(replies, "errno=0\n\nlisten_port=7\nerrno=0\n\n");
+    assert!(daemon.wait().success(), "the end of the conversation ends the daemon");
 }
 
 #[test]

@@ -4,19 +4,18 @@ use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 
-use pqwg_core::{PresharedKey, PrivateKey, PublicKey, Suite};
+use pqwg_core::{PrivateKey, PublicKey, Suite};
 use pqwgd::config::internal::{self, Text};
-use zeroize::Zeroizing;
 
 use super::{Outcome, output};
 
 pub fn genkey(suite: Suite) -> Outcome {
     note_standing(suite);
-    output::print_secret(&Text::from_iter([&*new_private_key(suite)?.expose_text(), "\n"]))
+    output::print_secret(&Text::from_iter([&*pqwgd::generate_key(suite)?.expose_text(), "\n"]))
 }
 
 pub fn genpsk() -> Outcome {
-    output::print_secret(&Text::from_iter([&*new_preshared_key()?.expose_text(), "\n"]))
+    output::print_secret(&Text::from_iter([&*pqwgd::generate_preshared_key()?.expose_text(), "\n"]))
 }
 
 pub fn pubkey(inline: bool) -> Outcome {
@@ -50,25 +49,4 @@ pub fn note_standing(suite: Suite) {
             Suite::default()
         ));
     }
-}
-
-pub fn new_private_key(suite: Suite) -> Outcome<PrivateKey> {
-    let mut bytes = random()?;
-    if suite == Suite::WireGuard {
-        // Clamped, as `wg genkey` prints them.
-        bytes[0] &= 0xf8;
-        bytes[31] = bytes[31] & 0x7f | 0x40;
-    }
-    Ok(PrivateKey::from_bytes(suite, *bytes))
-}
-
-pub fn new_preshared_key() -> Outcome<PresharedKey> {
-    Ok(PresharedKey::from_bytes(*random()?))
-}
-
-fn random() -> Outcome<Zeroizing<[u8; 32]>> {
-    let mut bytes = Zeroizing::new([0; 32]);
-    getrandom::fill(&mut *bytes)
-        .map_err(|error| format!("the system gave no random bytes: {error}"))?;
-    Ok(bytes)
 }

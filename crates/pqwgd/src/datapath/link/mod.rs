@@ -65,7 +65,15 @@ impl Link {
     /// Makes a TUN device, and leaves it down. On macOS a `name` other than `utunN` takes the first
     /// free utun.
     pub(crate) fn create(name: &str) -> io::Result<Link> {
-        Link::from_fd(tun::create(name)?)
+        tun::create(name).and_then(Link::from_fd).map_err(|error| {
+            let hint = match error.kind() {
+                io::ErrorKind::PermissionDenied => "; this needs root, or CAP_NET_ADMIN on Linux",
+                io::ErrorKind::NotFound => "; /dev/net/tun is missing",
+                io::ErrorKind::ResourceBusy => "; it already exists",
+                _ => "",
+            };
+            io::Error::new(error.kind(), format!("cannot create the interface {name}: {error}{hint}"))
+        })
     }
 
     /// Adopts an open TUN device, with or without a virtio header but without Linux's packet
