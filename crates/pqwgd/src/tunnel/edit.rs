@@ -85,7 +85,12 @@ impl Engine {
         self.change_one_peer(peer, None, Edit { remove: vec![peer], ..Edit::new(Source::Owner) })
     }
 
-    fn change_one_peer(&self, old: Fingerprint, new: Option<Peer>, edit: Edit) -> Result<(), Error> {
+    fn change_one_peer(
+        &self,
+        old: Fingerprint,
+        new: Option<Peer>,
+        edit: Edit,
+    ) -> Result<(), Error> {
         self.change(|editor, host| {
             let Some(host) = host else { return self.commit(editor, edit) };
             let mut config = self.live_config(editor);
@@ -214,11 +219,13 @@ impl Engine {
         })?;
         let serving = editor.metrics.as_ref().map(|(address, _)| *address);
         let wanted = edit.interface.as_ref().and_then(|interface| interface.metrics);
-        let serve = |address| {
-            match metrics::Server::start(address, self.roster.clone(), self.thread_hook.clone()) {
-                Ok(server) => Ok((address, server)),
-                Err(error) => Err(Error::Metrics(address, error)),
-            }
+        let serve = |address| match metrics::Server::start(
+            address,
+            self.roster.clone(),
+            self.thread_hook.clone(),
+        ) {
+            Ok(server) => Ok((address, server)),
+            Err(error) => Err(Error::Metrics(address, error)),
         };
         Ok(Reserved {
             binding: binding.map_err(Error::Network)?,

@@ -49,7 +49,8 @@ pub(super) async fn live(
     let (events, subscription) = broadcast::channel(events::BACKLOG);
     let mut tasks = spawn_tasks(engine, inputs, events);
     // Hooks may call `wg`, so they run while the tasks do.
-    let start = engine.run(|engine| Ok(engine.host.lock().as_mut().map_or(Ok(()), Host::post_up)?));
+    let start =
+        engine.run(|engine| Ok(engine.host.lock().as_mut().map_or(Ok(()), Host::post_up)?));
     let start = start.await;
     if start.is_ok() {
         engine.roster.mark_running();
@@ -102,7 +103,8 @@ fn open(builder: Builder, link: Option<Link>, runtime: Handle) -> Result<(Open, 
     let (config, config_file) = read(origin)?;
     let (control, socket_file) = open_socket(socket)?;
 
-    let journal_directory = state_directory.as_deref().unwrap_or(Path::new(DEFAULT_STATE_DIRECTORY));
+    let journal_directory =
+        state_directory.as_deref().unwrap_or(Path::new(DEFAULT_STATE_DIRECTORY));
     let prepare = || Host::prepare(&name, &config, journal_directory);
     let mut host = link.is_none().then(prepare).transpose()?;
     let fwmark = match &mut host {

@@ -123,7 +123,10 @@ impl Memory {
         let state = State { clock, peers };
         let outcome = state.store(&self.path);
         if let (Err(error), false) = (&outcome, writer.has_warned) {
-            tracing::warn!("restarts will be slower: cannot write {}: {error}", self.path.display());
+            tracing::warn!(
+                "restarts will be slower: cannot write {}: {error}",
+                self.path.display()
+            );
         }
         writer.has_warned = outcome.is_err();
         state.peers.len()

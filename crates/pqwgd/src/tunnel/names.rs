@@ -61,7 +61,9 @@ async fn serve_name(engine: Arc<Engine>, name: Endpoint) -> Result<(), Error> {
         let outcome = names.resolve(&name).await;
         match &outcome {
             Ok(_) => pause = SHORTEST_PAUSE,
-            Err(error) if pause == SHORTEST_PAUSE => tracing::warn!("cannot resolve {name}: {error}"),
+            Err(error) if pause == SHORTEST_PAUSE => {
+                tracing::warn!("cannot resolve {name}: {error}")
+            }
             Err(error) => tracing::debug!("cannot resolve {name}: {error}"),
         }
         let (name, addresses) = (name.clone(), outcome.unwrap_or_default());
@@ -163,10 +165,16 @@ fn resolve(resolver: &Resolver, name: &Endpoint) -> Addresses {
 
 impl Engine {
     /// Acts on a lookup for `peer`, which may have connected or been changed meanwhile.
-    fn direct(&self, peer: Fingerprint, name: &Endpoint, found: &[SocketAddr]) -> Result<(), Error> {
+    fn direct(
+        &self,
+        peer: Fingerprint,
+        name: &Endpoint,
+        found: &[SocketAddr],
+    ) -> Result<(), Error> {
         let Some(status) = self.roster.device.peer(peer, clock::now()) else { return Ok(()) };
         let mut labels = self.roster.labels.write();
-        let Some(label) = labels.get_mut(&peer).filter(|it| it.endpoint_name() == Some(name)) else {
+        let Some(label) = labels.get_mut(&peer).filter(|it| it.endpoint_name() == Some(name))
+        else {
             return Ok(());
         };
         if found.is_empty() {

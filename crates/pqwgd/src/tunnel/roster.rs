@@ -118,7 +118,8 @@ impl Roster {
     /// The addresses in use for all peers, each once.
     pub fn addresses(&self) -> Vec<SocketAddr> {
         let peers: Vec<Fingerprint> = self.labels.read().keys().copied().collect();
-        let mut addresses: Vec<_> = peers.iter().filter_map(|&peer| self.address_of(peer)).collect();
+        let mut addresses: Vec<_> =
+            peers.iter().filter_map(|&peer| self.address_of(peer)).collect();
         addresses.sort_unstable();
         addresses.dedup();
         addresses

@@ -302,7 +302,10 @@ pub(crate) mod tests {
         assert_eq!(set.fwmark, Some(None));
         let peer = peer_line(&format!("preshared_key={zero}\npersistent_keepalive_interval=0"));
         let peer = peer.unwrap();
-        assert!(matches!((peer.preshared_key, peer.persistent_keepalive), (Some(None), Some(None))));
+        assert!(matches!(
+            (peer.preshared_key, peer.persistent_keepalive),
+            (Some(None), Some(None))
+        ));
     }
 
     #[test]

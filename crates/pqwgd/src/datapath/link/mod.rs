@@ -72,7 +72,10 @@ impl Link {
                 io::ErrorKind::ResourceBusy => "; it already exists",
                 _ => "",
             };
-            io::Error::new(error.kind(), format!("cannot create the interface {name}: {error}{hint}"))
+            io::Error::new(
+                error.kind(),
+                format!("cannot create the interface {name}: {error}{hint}"),
+            )
         })
     }
 
