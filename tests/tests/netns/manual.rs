@@ -174,8 +174,8 @@ fn the_service_limits_leave_room_for_routes_dns_hooks_and_state() {
     let (_internet, [hub, alice, router]) = hub_client_and_router();
     let mut page = Page::new(section(RECIPES, "Full tunnel"), &[&hub, &alice]);
     page.follow_through("KillSwitch");
-    let more = "[Interface]\nSaveConfig = true\nListenPort = 443\nPostUp = nft add table ip hook\n\
-                PostDown = nft delete table ip hook\n";
+    let more = "[Interface]\nSaveConfig = true\nListenPort = 443\nPostUp = nft add table ip mine\n\
+                PostDown = nft delete table ip mine\n";
     alice.write("/etc/wireguard/wg0.conf", alice.read("alice.conf") + more);
     let before = alice.snapshot();
 

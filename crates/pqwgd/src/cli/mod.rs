@@ -42,6 +42,10 @@ fn dispatch(cli: Cli) -> Outcome {
     let Some(command) = cli.command else {
         return run::run(&cli.run);
     };
+    // These hold private keys too. The demo's are throw-away, and it must reach its own /proc.
+    if !matches!(command, Command::Demo(_)) {
+        sandbox::forbid_core_dumps()?;
+    }
     match command {
         Command::Demo(args) => demo::run(&args),
         Command::Init(args) => init::run(args),
