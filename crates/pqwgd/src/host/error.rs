@@ -3,6 +3,8 @@
 use std::fmt::{self, Display};
 use std::io;
 
+use pqwg_core::Prefix;
+
 /// A step that failed, and why.
 #[derive(Debug)]
 pub(crate) struct Error {
@@ -13,6 +15,11 @@ pub(crate) struct Error {
 impl Error {
     pub(super) fn new(kind: io::ErrorKind, message: impl Into<String>) -> Self {
         Self { kind, message: message.into() }
+    }
+
+    pub(super) fn route_is_taken(prefix: Prefix) -> Self {
+        let why = "the host already routes it through another interface";
+        Self::new(io::ErrorKind::AddrInUse, format!("cannot add a route for {prefix}: {why}"))
     }
 
     /// `PermissionDenied` for a missing privilege, `AlreadyExists` for a running interface.

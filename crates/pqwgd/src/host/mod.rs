@@ -17,7 +17,7 @@ mod hooks;
 mod journal;
 #[cfg(target_os = "linux")]
 mod linux;
-#[cfg(target_os = "macos")]
+#[cfg(any(target_os = "macos", test))]
 mod macos;
 mod program;
 mod resolv_conf;

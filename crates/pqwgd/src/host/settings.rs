@@ -27,14 +27,17 @@ impl Dns {
 }
 
 #[derive(Clone, Debug, Default)]
+#[allow(dead_code, reason = "each system has no use for some field")]
 pub(super) struct Settings {
     pub addresses: Vec<Address>,
     pub dns: Dns,
     pub mtu: Option<u16>,
     pub table: Table,
-    #[cfg_attr(target_os = "macos", expect(dead_code, reason = "macOS has no marks"))]
+
     pub fwmark: Option<u32>,
     pub kill_switch: bool,
+    pub listen_port: Option<u16>,
+    pub has_endpoint_names: bool,
     /// Allowed IPs that take over from the default route, which the tunnel itself still needs.
     pub catch_all: BTreeSet<Prefix>,
     /// The other allowed IPs.
@@ -50,12 +53,22 @@ impl Settings {
             addresses: interface.addresses.clone(),
             dns: Dns {
                 servers: interface.dns_servers.clone(),
-                search: interface.dns_search.clone(),
+                search: interface
+                    .dns_search
+                    .iter()
+                    .filter(|domain| is_word(domain))
+                    .cloned()
+                    .collect(),
             },
             mtu: interface.mtu,
             table: interface.table.clone(),
             fwmark: interface.fwmark,
             kill_switch: interface.kill_switch,
+            listen_port: interface.listen_port,
+            has_endpoint_names: config
+                .peers
+                .iter()
+                .any(|peer| matches!(peer.endpoint, Some(Endpoint::Name { .. }))),
             specific: allowed.filter(|prefix| !catch_all.contains(prefix)).copied().collect(),
             catch_all,
         }
@@ -74,12 +87,19 @@ impl Settings {
     }
 
     /// Whether one of the link's own networks already routes `prefix`.
+    #[cfg(target_os = "linux")]
     pub fn is_on_link(&self, prefix: Prefix) -> bool {
         self.addresses.iter().any(|address| covers(address.network(), prefix))
     }
 }
 
-pub(super) fn covers(outer: Prefix, inner: Prefix) -> bool {
+/// A domain that an embedder typed goes into files and scripts, where it must stay one word.
+fn is_word(domain: &str) -> bool {
+    !domain.is_empty()
+        && !domain.contains(|c: char| c.is_whitespace() || c.is_control() || c == '"')
+}
+
+fn covers(outer: Prefix, inner: Prefix) -> bool {
     outer.length() <= inner.length() && outer.contains(inner.address())
 }
 

@@ -2,7 +2,6 @@
 //! is not, succeeds.
 
 use std::collections::HashSet;
-use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use pqwg_core::Prefix;
@@ -158,12 +157,8 @@ impl Routing {
         }
         let found = self.routes()?.into_iter().filter(|found| found.link == Some(index));
         let ours: HashSet<Route> = found.map(|found| found.route).collect();
-        let Some(clash) = taken.iter().find(|route| !ours.contains(route)) else { return Ok(()) };
-        let message = format!(
-            "cannot add a route for {}: the host already routes it through another interface",
-            clash.prefix
-        );
-        Err(Error::new(io::ErrorKind::AddrInUse, message))
+        let clash = taken.iter().find(|route| !ours.contains(route));
+        clash.map_or(Ok(()), |route| Err(Error::route_is_taken(route.prefix)))
     }
 
     pub fn remove_routes(&mut self, index: u32, routes: &[Route]) -> Result<(), Error> {

@@ -1,0 +1,144 @@
+//! What we tell `ifconfig`, `scutil` and `pfctl`, and what we read from them.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+
+use crate::config::Address;
+use crate::host::NEIGHBOUR_DISCOVERY;
+use crate::host::settings::{Dns, Settings};
+
+/// A `utun` link is point to point, so an IPv4 address names itself as the other end.
+pub(super) fn add_address(link: &str, address: Address) -> String {
+    match address.ip() {
+        IpAddr::V4(ip) => format!("{link} inet {address} {ip} alias"),
+        IpAddr::V6(ip) => format!("{link} inet6 {ip} prefixlen {} alias", address.length()),
+    }
+}
+
+pub(super) fn remove_address(link: &str, address: Address) -> String {
+    let family = if address.ip().is_ipv4() { "inet" } else { "inet6" };
+    format!("{link} {family} {} -alias", address.ip())
+}
+
+/// The addresses that `ifconfig LINK` lists, but for the link-local one that the system made up.
+pub(super) fn read_addresses(listing: &str) -> Vec<Address> {
+    let address = |line: &str| {
+        let words: Vec<&str> = line.split_whitespace().collect();
+        let after = |key| words.windows(2).find(|pair| pair[0] == key).map(|pair| pair[1]);
+        let length = match *words.first()? {
+            "inet" => u32::from_str_radix(after("netmask")?.strip_prefix("0x")?, 16)
+                .ok()?
+                .count_ones() as u8,
+            "inet6" => after("prefixlen")?.parse().ok()?,
+            _ => return None,
+        };
+        Address::new(words.get(1)?.parse().ok()?, length)
+    };
+    listing.lines().filter_map(address).collect()
+}
+
+pub(super) fn dns_key(link: &str) -> String {
+    format!("State:/Network/Service/pqwgd-{link}/DNS")
+}
+
+/// A script that publishes a resolver for every name, for as long as its `scutil` runs.
+pub(super) fn publish_dns(link: &str, dns: &Dns) -> String {
+    let servers: String = dns.servers.iter().map(|server| format!(" {server}")).collect();
+    let search: String = dns.search.iter().map(|domain| format!(" {domain}")).collect();
+    let mut script = format!("d.init\nd.add ServerAddresses *{servers}\n");
+    script += &format!("d.add SupplementalMatchDomains * \"\"{search}\n");
+    if !search.is_empty() {
+        script += &format!("d.add SearchDomains *{search}\n");
+    }
+    script + &format!("add {} temporary\n", dns_key(link))
+}
+
+/// The stock `/etc/pf.conf` evaluates every anchor under `com.apple`, in the order of their names.
+pub(super) fn anchor(name: &str) -> String {
+    format!("com.apple/250.pqwgd.{name}")
+}
+
+/// The kill switch. pf knows no marks, so it knows our datagrams by their user and their ports.
+pub(super) fn kill_switch(
+    link: &str,
+    settings: &Settings,
+    endpoints: &[SocketAddr],
+    user: u32,
+) -> String {
+    let mut holes = vec![
+        "on lo0 all flags any".to_owned(),
+        format!("on {link} all flags any"),
+        "inet proto udp from any port 68 to any port 67".to_owned(),
+        "inet6 proto udp from any port 546 to any port 547".to_owned(),
+    ];
+    holes
+        .extend(NEIGHBOUR_DISCOVERY.map(|kind| format!("inet6 proto icmp6 all icmp6-type {kind}")));
+
+    let endpoints: BTreeSet<(IpAddr, u16)> =
+        endpoints.iter().map(|at| (at.ip(), at.port())).collect();
+    let ours = (endpoints.iter().map(|(ip, port)| format!("from any to {ip} port {port}")))
+        .chain(
+            settings
+                .listen_port
+                .filter(|&port| port != 0)
+                .map(|port| format!("from any port {port} to any")),
+        )
+        .chain(settings.has_endpoint_names.then(|| "from any to any port 53".to_owned()));
+    holes.extend(ours.map(|ends| format!("proto udp {ends} user {user}")));
+
+    // No state, or a flow would keep its hole after the rule had gone.
+    let passes: String =
+        holes.iter().map(|hole| format!("pass out quick {hole} no state\n")).collect();
+    passes + "block drop out quick all\n"
+}
+
+/// The reference that `pfctl -E` reports.
+pub(super) fn read_token(report: &str) -> Option<u64> {
+    report.lines().find_map(|line| line.strip_prefix("Token :")?.trim().parse().ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::host::settings::tests::settings;
+
+    #[test]
+    fn addresses_go_to_ifconfig_and_come_back() {
+        let [ipv4, ipv6] =
+            ["10.0.0.2/24", "fd00::2/64"].map(|text| text.parse::<Address>().unwrap());
+        assert_eq!(add_address("utun4", ipv4), "utun4 inet 10.0.0.2/24 10.0.0.2 alias");
+        assert_eq!(add_address("utun4", ipv6), "utun4 inet6 fd00::2 prefixlen 64 alias");
+        assert_eq!(remove_address("utun4", ipv6), "utun4 inet6 fd00::2 -alias");
+        let listing = "utun4: flags=8051<UP,POINTOPOINT,RUNNING,MULTICAST> mtu 1420
+            inet 10.0.0.2 --> 10.0.0.2 netmask 0xffffff00
+            inet6 fe80::1%utun4 prefixlen 64 scopeid 0x12
+            inet6 fd00::2 prefixlen 64";
+        assert_eq!(read_addresses(listing), [ipv4, ipv6]);
+    }
+
+    #[test]
+    fn dns_takes_every_name_and_is_temporary() {
+        let dns = Dns { servers: vec![[10, 0, 0, 1].into()], search: vec!["corp.test".into()] };
+        let script = publish_dns("utun4", &dns);
+        assert!(script.contains("ServerAddresses * 10.0.0.1\n"));
+        assert!(script.contains("SupplementalMatchDomains * \"\" corp.test\n"));
+        assert!(script.ends_with("add State:/Network/Service/pqwgd-utun4/DNS temporary\n"));
+    }
+
+    #[test]
+    fn the_kill_switch_opens_dns_only_for_a_named_endpoint() {
+        let mut settings = settings("", "0.0.0.0/0");
+        let endpoints = ["[2001:db8::1]:51820".parse().unwrap()];
+        let rules = kill_switch("utun4", &settings, &endpoints, 0);
+        assert!(rules.contains("proto udp from any to 2001:db8::1 port 51820 user 0 no state\n"));
+        assert!(rules.ends_with("block drop out quick all\n") && !rules.contains("port 53"));
+        settings.has_endpoint_names = true;
+        assert!(kill_switch("utun4", &settings, &endpoints, 0).contains("to any port 53 user 0"));
+    }
+
+    #[test]
+    fn the_token_is_found_among_pfctls_remarks() {
+        let report = "No ALTQ support in kernel\npf enabled\nToken : 17283940561728394056\n";
+        assert_eq!(read_token(report), Some(17283940561728394056));
+    }
+}

@@ -1,0 +1,24 @@
+//! macOS: the routing socket, and the system's own `ifconfig`, `scutil` and `pfctl`.
+//!
+//! Every decision is a plain function in [`commands`], [`messages`] or [`routes`], which are
+//! tested on any system. The rest only carries them out.
+#![cfg_attr(not(target_os = "macos"), allow(dead_code, reason = "here only the tests use it"))]
+
+mod commands;
+mod messages;
+mod routes;
+
+#[cfg(target_os = "macos")]
+mod kernel;
+#[cfg(target_os = "macos")]
+mod services;
+#[cfg(target_os = "macos")]
+mod system;
+
+#[cfg(target_os = "macos")]
+pub(crate) use kernel::Monitor;
+#[cfg(target_os = "macos")]
+pub(super) use {
+    kernel::bypass_tunnel,
+    system::{System, check_can_start, scope},
+};
