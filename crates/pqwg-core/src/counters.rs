@@ -41,7 +41,7 @@ labels! {
         BadMac1 = "bad_mac1",
         /// Under load, an InitHello came without a valid cookie.
         CookieRequired = "cookie_required",
-        /// An InitHello was pushed out of the queue, or waited there too long.
+        /// A handshake message found no room in its queue, or waited there too long.
         Overloaded = "overloaded",
         /// The rest of an InitHello's datagrams did not come in time.
         Incomplete = "incomplete",

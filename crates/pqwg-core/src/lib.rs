@@ -16,6 +16,10 @@
 //! ```
 #![forbid(unsafe_code)]
 
+// The unit tests share a network with the integration tests, which call this crate by name.
+#[cfg(test)]
+extern crate self as pqwg_core;
+
 mod admission;
 mod change;
 mod cookie;

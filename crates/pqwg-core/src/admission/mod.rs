@@ -77,6 +77,8 @@ impl Admission {
 
     /// Frees what has waited too long. True if the queue should be served again.
     pub fn expire(&mut self, now: Moment, tally: &Tally) -> bool {
+        // The load's last second counts from here, if this is what ends it.
+        self.is_under_load(now);
         self.pool.expire(now, tally);
         self.queue.resume(now)
     }

@@ -6,12 +6,15 @@ use super::{Secret, symmetric::xor_key_stream};
 
 /// Every draw replaces the key, so a stolen state reveals nothing that was drawn before.
 pub struct Random {
-    key: Secret,
+    /// Boxed, so that moving a device leaves no copy.
+    key: Box<Secret>,
 }
 
 impl Random {
-    pub fn new(seed: Secret) -> Random {
-        Random { key: seed }
+    pub fn new(seed: &[u8; 32]) -> Random {
+        let mut key = Box::<Secret>::default();
+        key.copy_from_slice(seed);
+        Random { key }
     }
 
     pub fn draw<const N: usize>(&mut self) -> Zeroizing<[u8; N]> {
@@ -32,10 +35,10 @@ mod tests {
 
     #[test]
     fn a_draw_erases_the_key_and_is_not_the_next_key() {
-        let mut random = Random::new([7; 32].into());
+        let mut random = Random::new(&[7; 32]);
         let first = random.draw::<32>();
-        assert_ne!(*random.key, [7; 32]);
-        assert_ne!(*random.key, *first);
+        assert_ne!(**random.key, [7; 32]);
+        assert_ne!(**random.key, *first);
         assert_ne!(*random.draw::<32>(), *first);
     }
 }

@@ -233,6 +233,9 @@ impl LockedPeer<'_> {
     fn reset(&mut self, local: Option<Arc<LocalKey>>) {
         self.erase_sessions();
         self.end_call();
+        if let Some(sid) = self.state.answered.take() {
+            self.device.directory.write().remove_answered(sid, self.peer);
+        }
         let state = &mut *self.state;
         state.epoch += 1;
         (state.local, state.static_dh, state.spare) = (local, None, None);

@@ -1,5 +1,6 @@
 //! The initiator's behaviour: when to call, how to retry, and what to do with an answer.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,21 +10,20 @@ use crate::cookie::CookieKey;
 use crate::directory::Slot;
 use crate::handshake::{InitHello, Initiator, Refused, Remote, Role};
 use crate::limits::{MAX_JITTER_MILLIS, REKEY_AFTER_TIME, REKEY_ATTEMPT_TIME, REKEY_TIMEOUT};
-use crate::peer::{Attempt, InitConfResends, LocalKey, Next, Peer};
+use crate::peer::{Attempt, InitConfResends, LocalKey, Next, Peer, Reply};
 use crate::session::Session;
 use crate::time::Moment;
 use crate::wire::{self, CookieReply, Hello, Macs, Part, Sid};
 use crate::{DropCause, Event, Failure, Now, Outcome, Output, Path};
 
+const MAX_UNREAD_REPLIES: usize = 16;
+
 /// A complete RespHello, with the state that it answers.
 pub(super) struct Answer {
     local: Arc<LocalKey>,
     initiator: Box<Initiator>,
-    body: Vec<u8>,
     sid_i: Sid,
-    sid_r: Sid,
-    path: Path,
-    received: Moment,
+    reply: Reply,
 }
 
 impl Device {
@@ -58,7 +58,8 @@ impl Device {
 
     /// Reads one RespHello.
     pub(super) fn finish(&self, peer: &Arc<Peer>, answer: Answer, now: Now, out: &mut Output) {
-        let Answer { local, initiator, body, sid_i, sid_r, path, received } = answer;
+        let Answer { local, initiator, sid_i, reply } = answer;
+        let Reply { body, sid_r, path, received } = reply;
         let result = initiator.finish(local.identity(), &body);
 
         let mut locked = self.lock(peer, now, out);
@@ -76,6 +77,7 @@ impl Device {
                 attempt.initiator = still_waiting;
                 self.refuse(peer.suite, cause);
                 locked.note_refusal(cause);
+                locked.read_next_reply(sid_i);
             }
         }
     }
@@ -118,6 +120,10 @@ impl LockedPeer<'_> {
         let state = &self.state;
         if state.call.seems_hopeless() && state.held.is_empty() && !state.is_connected(self.now) {
             at = self.device.schedule.lock().background_turn(at);
+            // A call that ended before its first turn would only book another, further back.
+            if self.state.call.tries == 0 {
+                self.state.call.ends = Some(at + REKEY_ATTEMPT_TIME);
+            }
         }
         if at > self.now { self.state.call.next = Next::At(at) } else { self.queue_try() }
     }
@@ -166,6 +172,7 @@ impl LockedPeer<'_> {
             cookie_key: CookieKey::new(&remote.id),
             mac_key: Box::new(hello.mac_key),
             resp_hellos: Vec::new(),
+            unread: VecDeque::new(),
             initiator: Some(initiator),
         };
         if let Some(oldest) = self.state.call.add(suite, attempt) {
@@ -183,21 +190,33 @@ impl LockedPeer<'_> {
         if part.suite != self.peer.suite {
             return Err(DropCause::WrongSuite);
         }
-        let local = self.state.local.clone().ok_or(DropCause::UnknownSession)?;
         let attempt = self.state.call.attempt(sid_i).ok_or(DropCause::UnknownSession)?;
         if !part.macs.has_valid_mac1(&attempt.mac_key) {
             return Err(DropCause::BadMac1);
         }
-        if attempt.initiator.is_none() {
+        if attempt.initiator.is_none() && part.suite.is_post_quantum() {
             return Err(DropCause::Duplicate);
         }
-        if let Some(body) = attempt.collect(sid_r, part)
-            && let Some(initiator) = attempt.initiator.take()
-        {
-            let answer = Answer { local, initiator, body, sid_i, sid_r, path, received: self.now };
-            self.device.queue(Job::Finish(self.peer.clone(), Box::new(answer)), self.out);
+        if attempt.unread.len() == MAX_UNREAD_REPLIES {
+            return Err(DropCause::Overloaded);
+        }
+        if let Some(body) = attempt.collect(sid_r, part) {
+            attempt.unread.push_back(Reply { body, sid_r, path, received: self.now });
+            self.read_next_reply(sid_i);
         }
         Ok(())
+    }
+
+    /// Queues the attempt's oldest unread RespHello, unless one is being read or `esk` is spent.
+    fn read_next_reply(&mut self, sid_i: Sid) {
+        if let Some(local) = self.state.local.clone()
+            && let Some(attempt) = self.state.call.attempt(sid_i)
+            && let Some(reply) = attempt.unread.pop_front_if(|_| attempt.initiator.is_some())
+            && let Some(initiator) = attempt.initiator.take()
+        {
+            let answer = Answer { local, initiator, sid_i, reply };
+            self.device.queue(Job::Finish(self.peer.clone(), Box::new(answer)), self.out);
+        }
     }
 
     pub fn receive_cookie_for_attempt(&mut self, reply: &CookieReply) -> Result<(), DropCause> {

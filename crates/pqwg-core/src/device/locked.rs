@@ -127,9 +127,6 @@ impl LockedPeer<'_> {
     pub fn erase_sessions(&mut self) {
         let mut directory = self.device.directory.write();
         self.state.sessions.drain(..).for_each(|session| directory.remove(session.local_sid));
-        if let Some(sid) = self.state.answered.take() {
-            directory.remove_answered(sid, self.peer);
-        }
         self.state.timers.init_conf = None;
     }
 

@@ -9,7 +9,7 @@
 //! | `timeout`, `configure`, `status` | the rest of the interface |
 //!
 //! Locks are taken in this order: `tables`, one peer's state, then any one of the rest, with
-//! `random` last of all. None is held during public-key work: a handshake takes a snapshot,
+//! a generator last of all. None is held during public-key work: a handshake takes a snapshot,
 //! computes, and commits only if the peer's epoch has not moved.
 
 #[cfg(feature = "boringtun")]
@@ -21,6 +21,8 @@ mod open;
 mod respond;
 mod seal;
 mod status;
+#[cfg(test)]
+mod tests;
 mod timeout;
 mod work;
 
@@ -30,7 +32,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use parking_lot::{Mutex, RwLock};
-use zeroize::Zeroizing;
+use zeroize::{Zeroize, Zeroizing};
 
 pub use self::seal::Sealer;
 pub(crate) use self::seal::Staged;
@@ -38,7 +40,7 @@ pub use self::status::PeerStatus;
 use self::work::Work;
 use crate::admission::Admission;
 use crate::counters::Tally;
-use crate::crypto::random::Random;
+use crate::crypto::{random::Random, with_stack_wiped};
 use crate::directory::Directory;
 use crate::peer::{HeldBudget, LocalKey, Peer};
 use crate::routes::Routes;
@@ -70,7 +72,10 @@ pub struct Device {
     work: Mutex<Work>,
     schedule: Mutex<Schedule>,
     stamper: Mutex<Stamper>,
+    /// Used only where the stack is wiped afterwards: one old state yields every key drawn since.
     random: Mutex<Random>,
+    /// For the packet path, whose stack is not wiped.
+    cookie_random: Mutex<Random>,
     mtu: AtomicUsize,
     held: HeldBudget,
     tally: Tally,
@@ -89,8 +94,13 @@ impl Device {
     /// A device with no keys and no peers. [`apply`](Self::apply) gives it both.
     ///
     /// All its randomness comes from `seed`. Take that from the system's secure random source,
-    /// anew for each device and after any `fork`.
-    pub fn new(seed: [u8; 32]) -> Device {
+    /// anew for each device and after any `fork`. Wipe your copy: it yields every ephemeral key.
+    pub fn new(mut seed: [u8; 32]) -> Device {
+        let (cookie_random, random) = with_stack_wiped(|| {
+            let mut random = Random::new(&seed);
+            (Random::new(&random.draw()), random)
+        });
+        seed.zeroize();
         Device {
             tables: RwLock::default(),
             directory: RwLock::default(),
@@ -98,7 +108,8 @@ impl Device {
             work: Mutex::default(),
             schedule: Mutex::default(),
             stamper: Mutex::default(),
-            random: Mutex::new(Random::new(seed.into())),
+            random: Mutex::new(random),
+            cookie_random: Mutex::new(cookie_random),
             mtu: AtomicUsize::new(DEFAULT_MTU),
             held: HeldBudget::default(),
             tally: Tally::default(),

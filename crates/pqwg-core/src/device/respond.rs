@@ -33,13 +33,14 @@ impl Device {
         }
 
         let mut admission = self.admission.lock();
-        let cookie = admission.cookies.cookie_for(path.remote, now.monotonic, || self.random());
+        let fresh = || self.cookie_random.lock().draw();
+        let cookie = admission.cookies.cookie_for(path.remote, now.monotonic, fresh);
         let has_cookie = part.macs.has_valid_mac2(&cookie);
         if !has_cookie && admission.is_under_load(now.monotonic) {
             drop(admission);
             if part.index == 0 {
-                let reply =
-                    local.cookie_key.seal(&cookie, sid_i, *self.random(), &part.macs.mac1());
+                let nonce = *self.cookie_random.lock().draw();
+                let reply = local.cookie_key.seal(&cookie, sid_i, nonce, &part.macs.mac1());
                 out.send(path, None, &reply.to_bytes());
             }
             return Err(DropCause::CookieRequired);

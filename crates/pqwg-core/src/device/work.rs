@@ -27,34 +27,44 @@ enum Preparation {
     Encapsulation(Arc<Peer>),
 }
 
+/// A key on demand can pair any suite with any fingerprint, so both must match.
+type KeyName = (Suite, Fingerprint);
+
 #[derive(Default)]
 pub(super) struct Work {
     answers: VecDeque<(Arc<Peer>, Box<Answer>)>,
     calls: VecDeque<Arc<Peer>>,
+    calls_go_first: bool,
     preparations: VecDeque<Preparation>,
     spare_ephemerals: [Option<Ephemeral>; SUITE_COUNT],
     /// Least recently used first.
-    large_keys: Vec<(Fingerprint, Arc<Remote>)>,
+    large_keys: Vec<(KeyName, Arc<Remote>)>,
 }
 
 impl Work {
+    /// Our calls take turns with InitHellos, so that a steady stream of those cannot starve them.
+    fn call_whose_turn_it_is(&mut self) -> Option<Arc<Peer>> {
+        self.calls_go_first ^= true;
+        self.calls.pop_front_if(|_| self.calls_go_first)
+    }
+
     fn wish_for(&mut self, preparation: Preparation) {
         if self.preparations.len() < MAX_PREPARATIONS {
             self.preparations.push_back(preparation);
         }
     }
 
-    fn cached_key(&mut self, fingerprint: Fingerprint) -> Option<Arc<Remote>> {
-        let place = self.large_keys.iter().rposition(|(cached, _)| *cached == fingerprint)?;
+    fn cached_key(&mut self, name: KeyName) -> Option<Arc<Remote>> {
+        let place = self.large_keys.iter().rposition(|(cached, _)| *cached == name)?;
         self.large_keys[place..].rotate_left(1);
         Some(self.large_keys.last()?.1.clone())
     }
 
-    fn cache_key(&mut self, fingerprint: Fingerprint, remote: Arc<Remote>) {
+    fn cache_key(&mut self, name: KeyName, remote: Arc<Remote>) {
         if self.large_keys.len() == CACHED_KEYS {
             self.large_keys.remove(0);
         }
-        self.large_keys.push((fingerprint, remote));
+        self.large_keys.push((name, remote));
     }
 }
 
@@ -85,10 +95,15 @@ impl Device {
     /// packet. A simple loop calls this until it is false after every other call. A fast one
     /// leaves it to other threads, and wakes them when [`Output::wants_handshake`].
     pub fn run_handshake(&self, now: Now, out: &mut Output) -> bool {
-        // Work that completes a session comes first, and work that only we wait for comes last.
+        // Work that completes a session comes first.
         let answer = self.work.lock().answers.pop_front();
         if let Some((peer, answer)) = answer {
             with_stack_wiped(|| self.finish(&peer, *answer, now, out));
+            return true;
+        }
+        let initiate = |peer| with_stack_wiped(|| self.initiate(&peer, now, out));
+        let call = self.work.lock().call_whose_turn_it_is();
+        if call.map(initiate).is_some() {
             return true;
         }
 
@@ -175,10 +190,9 @@ impl Device {
         if !key.suite().uses_mceliece() {
             return load();
         }
-        let cached = self.work.lock().cached_key(key.fingerprint());
-        cached.or_else(|| {
-            load().inspect(|remote| self.work.lock().cache_key(key.fingerprint(), remote.clone()))
-        })
+        let name = (key.suite(), key.fingerprint());
+        let cached = self.work.lock().cached_key(name);
+        cached.or_else(|| load().inspect(|remote| self.work.lock().cache_key(name, remote.clone())))
     }
 
     /// Ephemeral keys that nothing else will use.

@@ -68,6 +68,13 @@ impl Ephemeral {
     }
 }
 
+#[cfg(test)]
+impl Ephemeral {
+    pub fn epk_mut(&mut self) -> Option<&mut [u8]> {
+        Some(&mut self.kem.as_mut()?.0)
+    }
+}
+
 /// The responder's randomness, but for `r_r`.
 pub struct ResponderCoins {
     pub e_r: Secret,

@@ -1,8 +1,8 @@
 //! A call: our attempts to reach a peer, from the first InitHello to success or giving up.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
-use crate::Suite;
 use crate::admission::Assembly;
 use crate::cookie::CookieKey;
 use crate::crypto::Secret;
@@ -10,6 +10,15 @@ use crate::handshake::Initiator;
 use crate::limits::{EARLY_RETRIES, REKEY_TIMEOUT};
 use crate::time::{Moment, earliest};
 use crate::wire::{Part, Sid};
+use crate::{Path, Suite};
+
+/// A complete RespHello.
+pub struct Reply {
+    pub body: Vec<u8>,
+    pub sid_r: Sid,
+    pub path: Path,
+    pub received: Moment,
+}
 
 /// One InitHello that can still be answered.
 pub struct Attempt {
@@ -22,6 +31,8 @@ pub struct Attempt {
     pub mac_key: Box<Secret>,
     /// The RespHellos of which some datagrams have come, by `sid_r`.
     pub resp_hellos: Vec<(Sid, Assembly)>,
+    /// In `wireguard`, those that came while another, which may be forged, was being read.
+    pub unread: VecDeque<Reply>,
     /// `None` while a RespHello is being read.
     pub initiator: Option<Box<Initiator>>,
 }

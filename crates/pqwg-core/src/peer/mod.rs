@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 use arrayvec::ArrayVec;
 use parking_lot::Mutex;
 
-pub use self::call::{Attempt, Call, Next};
+pub use self::call::{Attempt, Call, Next, Reply};
 pub use self::held::{Held, HeldBudget};
 pub use self::timers::{InitConfResends, Timers};
 use crate::cookie::CookieKey;

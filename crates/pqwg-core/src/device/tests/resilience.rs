@@ -1,0 +1,102 @@
+//! Unlucky timing and heavy load must neither lose a handshake nor expose a secret.
+
+use super::network::seconds;
+use super::*;
+use crate::{Change, Failure, Output, PeerConfig, PeerKey};
+
+#[test]
+fn the_packet_path_never_touches_the_generator_of_keys() {
+    let [mut loaded, calm] = [(); 2].map(|()| Network::pair(Suite::L3MlKem768));
+    loaded.overload();
+    let init_hello = loaded.call();
+    assert_eq!(loaded.pass(&init_hello)[0].kind(), Kind::CookieReply);
+    assert_eq!(loaded.hosts[B].device.random::<32>(), calm.hosts[B].device.random::<32>());
+}
+
+#[test]
+fn erasing_idle_keys_spares_a_handshake_in_progress() {
+    for suite in network::KINDS {
+        let mut network = Network::connected(suite);
+        let erasure = network.peer_of(B, A).state.lock().timers.erase_keys.unwrap();
+        network.run_until(erasure - network.delay * 2);
+        assert!(network.reaches(A, B), "{suite}");
+    }
+}
+
+#[test]
+fn forged_wireguard_resp_hellos_do_not_displace_the_genuine_one() {
+    let mut network = Network::pair(Suite::WireGuard);
+    let init_hello = network.call();
+    let genuine = network.pass(&init_hello);
+    let mut forged = sent_from(stranger(1), &genuine);
+    *body_byte(&mut forged, 0) ^= 1;
+    mend_mac1(&mut forged, &network.public_mac1_key(A));
+
+    network.hosts[A].frozen = true;
+    network.pass(&[&forged[..], &forged, &genuine].concat());
+    (0..100).for_each(|_| network.deliver(&forged[0]));
+    assert!(network.drops(A, DropCause::Overloaded) > 80);
+    network.thaw(A);
+    network.run(0.1);
+    assert_eq!(network.hosts[B].received, [b"first"]);
+    assert_eq!(network.outcomes(A, Outcome::Refused), 2);
+}
+
+#[test]
+fn waiting_init_hellos_do_not_starve_our_own_calls() {
+    let mut network = Network::pair(Suite::WireGuard);
+    network.dial(B, A, |_| {});
+    let init_hello = network.call();
+    network.hosts[B].frozen = true;
+    (0..10).for_each(|_| network.deliver(&init_hello[0]));
+    network.send(B, A, b"urgent");
+    for _ in 0..2 {
+        network.hosts[B].device.run_handshake(network.now(B), &mut Output::new());
+    }
+    let outcomes = [Outcome::Initiated, Outcome::Answered].map(|kind| network.outcomes(B, kind));
+    assert_eq!(outcomes, [1, 1]);
+}
+
+#[test]
+fn an_offline_peer_is_called_even_if_its_turn_is_further_off_than_a_call_lasts() {
+    let mut network = Network::pair(Suite::WireGuard);
+    network.lose(|_| true);
+    network.configure(A, B, |peer| peer.persistent_keepalive = Some(seconds(25.0)));
+    network.run(30.0);
+    network.heal();
+    network.hosts[B].frozen = true;
+    for second in 30..500 {
+        // Other offline peers keep the line two minutes long.
+        let (mut schedule, now) = (network.hosts[A].device.schedule.lock(), network.time);
+        while schedule.background_turn(now) < now + seconds(120.0) {}
+        drop(schedule);
+        if second == 100 {
+            network.thaw(B);
+        }
+        network.run(1.0);
+    }
+    assert!(network.completed(A) > 0);
+}
+
+#[test]
+fn load_lasts_for_a_second_after_the_pool_empties() {
+    let mut network = Network::pair(Suite::L3MlKem768);
+    network.overload();
+    for (at, expected) in [(2.9, true), (3.1, false)] {
+        network.run_until(seconds(at));
+        assert_eq!(network.hosts[B].device.is_under_load(network.now(B)), expected);
+    }
+}
+
+#[test]
+fn a_cached_key_never_serves_another_suite() {
+    let mut network = Network::connected(Suite::Pqwg);
+    let peer = network.fingerprint(B);
+    let mut mislabelled = PeerConfig::new(PeerKey::on_demand(Suite::PqwgX25519, peer, || None));
+    mislabelled.endpoint = Some(network.hosts[B].address);
+    let change = Change::new().set_private_key(key(Suite::PqwgX25519, A)).remove_peer(peer);
+    network.apply(A, change.set_peer(mislabelled));
+    network.act(A, |device, now, out| device.connect(peer, now, out));
+    assert!(network.log.is_empty());
+    assert_eq!(network.status(A, B).failure, Some(Failure::KeyUnavailable));
+}
