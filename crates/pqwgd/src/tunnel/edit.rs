@@ -29,7 +29,7 @@ pub(crate) enum Source {
 
 /// What to change. `None` keeps a value.
 pub(crate) struct Edit {
-    source: Source,
+    pub(super) source: Source,
     pub interface: Option<Interface>,
     /// 0 picks a new free port.
     pub port: Option<u16>,

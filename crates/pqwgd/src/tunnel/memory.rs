@@ -10,7 +10,7 @@ use pqwg_core::{Device, Fingerprint};
 use tokio::sync::Notify;
 
 use super::roster::Contact;
-use super::{Edit, Ending, Engine, Roster};
+use super::{Edit, Ending, Engine, Roster, Source};
 use crate::Error;
 use crate::state::{ClockMark, Sighting, State};
 
@@ -66,8 +66,10 @@ impl Memory {
         let mut to_call = Vec::new();
         for (peer, label) in &mut edit.set {
             let Some(sighting) = unclaimed.get(&peer.key.fingerprint()) else { continue };
-            let is_freshly_resolved = label.endpoint_name().is_some() && !label.unresolved;
-            if !is_freshly_resolved && sighting.configured == label.configured_address() {
+            // A name that has just resolved, or an address just given to `wg`, is newer.
+            let is_given = edit.source == Source::Socket || label.endpoint_name().is_some();
+            let is_fresh = is_given && peer.endpoint.is_some();
+            if !is_fresh && sighting.configured == label.configured_address() {
                 peer.endpoint = Some(sighting.address);
             }
             label.contact = Contact::Remembered;

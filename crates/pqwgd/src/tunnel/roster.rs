@@ -148,6 +148,11 @@ impl Roster {
         });
     }
 
+    /// Waits until the start is over, however it went.
+    pub async fn started(&self) {
+        let _ = self.phase.subscribe().wait_for(|phase| !matches!(phase, Phase::Starting)).await;
+    }
+
     pub fn is_running(&self) -> bool {
         matches!(*self.phase.borrow(), Phase::Running)
     }

@@ -18,6 +18,9 @@ use crate::tunnel::{Ending, Engine};
 /// Further clients wait their turn. Only the socket's owner can be one.
 const MAX_CLIENTS: usize = 64;
 
+/// How long a reload waits for the start to finish. Not for ever: a PostUp hook may be asking.
+const START_GRACE: Duration = Duration::from_secs(2);
+
 /// A reply may hold keys.
 type Reply = Zeroizing<String>;
 
@@ -75,6 +78,9 @@ async fn answer(engine: &Arc<Engine>, request: Result<Request, Invalid>) -> Repl
             return errno(if is_set { -libc::EINVAL } else { libc::EINVAL });
         }
     };
+    if matches!(request, Request::Reload) {
+        let _ = tokio::time::timeout(START_GRACE, engine.roster.started()).await;
+    }
     let reply = engine.run(|engine| {
         Ok(match request {
             Request::Get => super::get::dump(engine)?,
