@@ -9,6 +9,7 @@ use pqwg_tests::{Conf, Host, Pair, Process, pqwgd_path, wireguard_go_path};
 
 use crate::machine::{first_words, output};
 use crate::report::workspace;
+use crate::wire::Family;
 
 /// A userspace WireGuard.
 #[derive(Clone, Copy, PartialEq)]
@@ -67,15 +68,17 @@ impl Daemon {
                     None => first_words(path, &["--version"], 2),
                 }
             }
-            Daemon::BoringTun => first_words(require("boringtun-cli"), &["--version"], 2),
+            Daemon::BoringTun => first_words(require("boringtun-cli"), &["--version"], 2)
+                .replace("boringtun ", "boringtun-cli "),
             Daemon::GotaTun => first_words(require("gotatun"), &["--version"], 2),
         }
     }
 
     /// Starts the daemon on both hosts of a new pair, and waits until a ping crosses.
-    pub fn connect(self) -> Tunnel {
+    pub fn connect(self, family: Family) -> Tunnel {
         let pair = Pair::new(self.suite().name());
-        let daemons = [self.start(&pair.a, pair.a_conf()), self.start(&pair.b, pair.b_conf())];
+        let b_conf = pair.b_conf().set("Endpoint", family.endpoint());
+        let daemons = [self.start(&pair.a, pair.a_conf()), self.start(&pair.b, b_conf)];
         pair.b.wait_for_ping("10.0.0.1");
         Tunnel { daemons, pair }
     }

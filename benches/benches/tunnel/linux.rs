@@ -66,7 +66,7 @@ pub fn main() {
         .collect();
     for round in 1..=rounds {
         for row in &mut rows {
-            let run = measure(&row.daemon.connect(), seconds);
+            let run = measure(&row.daemon.connect(Family::V4), seconds);
             eprintln!(
                 "Round {round}: {} carried {} Gbit/s",
                 row.daemon.name(),

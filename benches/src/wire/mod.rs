@@ -7,7 +7,7 @@ mod rosenpass;
 mod strongswan;
 mod wireguard;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -38,6 +38,11 @@ pub enum Family {
 }
 
 impl Family {
+    /// Where a WireGuard server listens.
+    pub(crate) fn endpoint(self) -> SocketAddr {
+        SocketAddr::new(self.server(), 51820)
+    }
+
     fn server(self) -> IpAddr {
         match self {
             Family::V4 => [192, 0, 2, 1].into(),

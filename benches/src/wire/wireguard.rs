@@ -31,7 +31,7 @@ pub struct WireGuard {
 impl WireGuard {
     /// Starts `daemon` on two new hosts.
     pub fn start(daemon: Daemon, family: Family) -> WireGuard {
-        let tunnel = daemon.connect();
+        let tunnel = daemon.connect(family);
         let pair = &tunnel.pair;
         let free = "nothing else runs on the host";
         let receiver = pair.a.enter(|| UdpSocket::bind(PROBE_ADDRESS)).expect(free);
@@ -39,7 +39,7 @@ impl WireGuard {
         let sender = pair.b.enter(|| UdpSocket::bind("10.0.0.2:0")).expect(free);
         WireGuard {
             is_classical: !daemon.suite().is_post_quantum(),
-            endpoint: SocketAddr::new(family.server(), 51820),
+            endpoint: family.endpoint(),
             cable: Cable::new(pair),
             client_tun: pair.b.capture("wg0"),
             server_tun: pair.a.capture("wg0"),
