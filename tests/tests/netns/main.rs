@@ -7,5 +7,6 @@
 #![cfg(target_os = "linux")]
 
 mod control;
+mod datapath;
 mod manual;
 mod test_bed;
