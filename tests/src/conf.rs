@@ -22,10 +22,9 @@ impl Keys {
     #[track_caller]
     pub fn generate(suite: &str) -> Self {
         let Ok(suite) = suite.parse::<Suite>() else { panic!("no suite is called {suite}") };
-        let mut seed = [0; 32];
-        File::open("/dev/urandom")
-            .and_then(|mut source| source.read_exact(&mut seed))
-            .expect("Linux has /dev/urandom");
+        let mut seed = random_seed();
+        // Clamped, as `wg genkey` prints it and wireguard-go gives it back.
+        (seed[0], seed[31]) = (seed[0] & 0xf8, seed[31] & 0x7f | 0x40);
         let private = PrivateKey::from_bytes(suite, seed);
         let public = private.public_key();
         Self {
@@ -34,6 +33,14 @@ impl Keys {
             fingerprint: public.fingerprint().to_string(),
         }
     }
+}
+
+pub(crate) fn random_seed() -> [u8; 32] {
+    let mut seed = [0; 32];
+    File::open("/dev/urandom")
+        .and_then(|mut source| source.read_exact(&mut seed))
+        .expect("Linux has /dev/urandom");
+    seed
 }
 
 /// The text of a configuration file, built line by line.
@@ -70,6 +77,12 @@ impl Conf {
     pub fn peer(mut self, keys: &Keys, allowed_ips: &str) -> Self {
         self.peers += "\n[Peer]\n";
         self.set("PublicKey", &keys.public).set("AllowedIPs", allowed_ips)
+    }
+
+    /// Starts a `[Peer]` whose public key is in a file.
+    pub fn peer_from_file(mut self, path: &str, allowed_ips: &str) -> Self {
+        self.peers += "\n[Peer]\n";
+        self.set("PublicKeyFile", path).set("AllowedIPs", allowed_ips)
     }
 }
 

@@ -31,6 +31,7 @@
 
 mod capture;
 mod conf;
+mod crowd;
 mod daemons;
 mod host;
 mod namespaces;
@@ -43,6 +44,7 @@ mod wait;
 
 pub use capture::{Capture, Packet};
 pub use conf::{Conf, Keys};
+pub use crowd::Crowd;
 pub use daemons::{pqwgd_path, wireguard_go_path};
 pub use host::Host;
 pub use network::{Bridge, connect};

@@ -6,7 +6,18 @@
 
 #![cfg(target_os = "linux")]
 
+mod across_a_rekey;
 mod control;
+mod control_socket;
+mod crowds;
 mod datapath;
+mod inspect;
 mod manual;
+mod refusals;
+mod roaming;
+mod scenarios;
+mod silence;
+mod suites;
 mod test_bed;
+mod wg;
+mod wireguard_go;
