@@ -7,7 +7,8 @@ use pqwg_core::{Change, Device, Now, Output, Path, PeerConfig, PrivateKey, Suite
 
 use crate::cli::Outcome;
 
-const ROUNDS: u32 = 9;
+/// Handshakes repeat for this long, so that one of them runs warm and undisturbed.
+const SAMPLING: Duration = Duration::from_millis(40);
 /// On the cores' clock. The last session has expired by then, so each round starts afresh.
 const BETWEEN_ROUNDS: Duration = Duration::from_secs(1000);
 /// Nothing is sent to it: the datagrams stay in memory.
@@ -17,7 +18,7 @@ pub struct Handshake {
     pub suite: Suite,
     /// The datagrams' lengths in InitHello, RespHello and InitConf.
     messages: [Vec<usize>; 3],
-    /// The median, with nothing computed ahead of time.
+    /// The fastest of several, with nothing computed ahead of time.
     pub time: Duration,
 }
 
@@ -33,8 +34,8 @@ impl Handshake {
 pub fn measure([first, second]: &[PrivateKey; 2]) -> Outcome<Handshake> {
     let (initiator, responder) = (device(first, second)?, device(second, first)?);
     let (caller, callee) = (first.public_key().fingerprint(), second.public_key().fingerprint());
-    let (mut messages, mut times) = (Default::default(), Vec::new());
-    for round in 1..=ROUNDS {
+    let (mut messages, mut time, began) = (Default::default(), Duration::MAX, Instant::now());
+    for round in (1..).take_while(|&round| round <= 3 || began.elapsed() < SAMPLING) {
         let now = Now::new(BETWEEN_ROUNDS * round, SystemTime::now());
         for device in [&initiator, &responder] {
             device.handle_timeout(now, &mut Output::new());
@@ -44,13 +45,12 @@ pub fn measure([first, second]: &[PrivateKey; 2]) -> Outcome<Handshake> {
         messages = [(&initiator, &responder), (&responder, &initiator), (&initiator, &responder)]
             .map(|(from, to)| pass(from, to, now, &mut out));
         while responder.run_handshake(now, &mut out) {}
-        times.push(start.elapsed());
+        time = time.min(start.elapsed());
         if !responder.peer(caller, now).is_some_and(|peer| peer.connected) {
             return Err(format!("a handshake in {} did not complete", first.suite()).into());
         }
     }
-    times.sort();
-    Ok(Handshake { suite: first.suite(), messages, time: times[times.len() / 2] })
+    Ok(Handshake { suite: first.suite(), messages, time })
 }
 
 fn device(ours: &PrivateKey, theirs: &PrivateKey) -> Outcome<Device> {

@@ -106,9 +106,7 @@ fn tabulate(known: &Handshake) -> Outcome {
             "  {suite:<14}{hello:<19}{reply:<19}{confirmation:>8}{key:>12}{time:>10}\n"
         ))
     };
-    print(
-        "\nOne handshake in each suite: UDP payloads in bytes, and both sides' work in memory.\n\n",
-    )?;
+    print("\nEach suite's handshake: sizes in bytes, and both sides' work at its fastest.\n\n")?;
     row(["Suite", "InitHello", "RespHello", "InitConf", "Public key", "Work"])?;
     for &suite in Suite::ALL {
         let handshake = match suite == known.suite {
