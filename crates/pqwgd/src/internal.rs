@@ -46,11 +46,22 @@ impl Tun {
     }
 }
 
-/// Hands back to the system what reading a large configuration left in glibc's free lists.
-pub fn release_freed_memory() {
-    #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: it takes no pointer, and any thread may call it at any time.
+/// Keeps glibc from holding on to the memory that reading a large configuration took: three
+/// times the tunnel's own, after a few reloads. It affects the whole process.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+pub fn return_freed_memory(builder: Builder) -> Builder {
+    // Left alone, both limits grow with the largest block ever freed.
+    // SAFETY: these calls take only numbers.
     unsafe {
-        libc::malloc_trim(0);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
     }
+    // SAFETY: it takes no pointer, and any thread may call it at any time.
+    builder.after_large_change(|| _ = unsafe { libc::malloc_trim(0) })
+}
+
+/// Other allocators need no telling.
+#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+pub fn return_freed_memory(builder: Builder) -> Builder {
+    builder.after_large_change(|| {})
 }

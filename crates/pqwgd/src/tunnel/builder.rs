@@ -32,6 +32,7 @@ pub struct Builder {
     pub(super) socket: Option<Socket>,
     pub(super) threads: Option<NonZeroUsize>,
     pub(super) thread_hook: Option<ThreadHook>,
+    pub(super) after_large_change: fn(),
 }
 
 pub(super) enum Origin {
@@ -54,6 +55,7 @@ impl Builder {
             socket: None,
             threads: None,
             thread_hook: None,
+            after_large_change: || {},
         }
     }
 
@@ -83,6 +85,12 @@ impl Builder {
     #[cfg(feature = "cli")]
     pub(crate) fn open_control_socket(mut self, socket: ControlSocket) -> Builder {
         self.socket = Some(Socket::Open(socket));
+        self
+    }
+
+    #[cfg(feature = "cli")]
+    pub(crate) fn after_large_change(mut self, tidy: fn()) -> Builder {
+        self.after_large_change = tidy;
         self
     }
 

@@ -57,6 +57,7 @@ impl Engine {
     pub fn reload(&self) -> Result<(), Error> {
         let path = self.config_file.as_deref().ok_or(Error::NoFile)?;
         let outcome = load(path).and_then(|config| self.reconfigure(config));
+        (self.after_large_change)();
         match &outcome {
             Ok(()) => tracing::info!("reloaded {}", path.display()),
             Err(error) => tracing::error!("the reload failed, and nothing has changed: {error}"),

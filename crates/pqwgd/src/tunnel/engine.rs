@@ -33,6 +33,8 @@ pub(crate) struct Engine {
     pub(super) link_name: Option<String>,
     pub(super) config_file: Option<PathBuf>,
     pub(super) thread_hook: Option<ThreadHook>,
+    /// Called once a whole configuration has been applied and freed.
+    pub after_large_change: fn(),
     pub(super) runtime: Handle,
     pub(super) port: AtomicU16,
     pub(super) mtu: AtomicU16,

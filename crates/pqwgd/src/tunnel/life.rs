@@ -99,7 +99,7 @@ fn spawn_tasks(
 
 /// Brings the tunnel up, as far as its PostUp hooks. On an error, drops undo what was done.
 fn open(builder: Builder, link: Option<Link>, runtime: Handle) -> Result<(Open, Inputs), Error> {
-    let Builder { name, origin, state_directory, socket, threads, thread_hook } = builder;
+    let Builder { name, origin, state_directory, socket, threads, thread_hook, .. } = builder;
     let (config, config_file) = read(origin)?;
     let (control, socket_file) = open_socket(socket)?;
 
@@ -136,6 +136,7 @@ fn open(builder: Builder, link: Option<Link>, runtime: Handle) -> Result<(Open, 
         link_name: datapath.link().name().map(str::to_owned),
         config_file,
         thread_hook,
+        after_large_change: builder.after_large_change,
         runtime,
         port: datapath.port().into(),
         mtu: DEFAULT_MTU.into(),
@@ -148,6 +149,8 @@ fn open(builder: Builder, link: Option<Link>, runtime: Handle) -> Result<(Open, 
         roster,
     }));
     open.0.configure(&config, fwmark)?;
+    drop(config);
+    (open.0.after_large_change)();
     Ok((open, Inputs { notices, monitor, control, socket_file: identity }))
 }
 

@@ -23,6 +23,15 @@ pub(super) enum Refusal {
 }
 
 pub(super) fn apply(engine: &Engine, set: Set) -> Result<(), Refusal> {
+    let is_large = set.is_whole_file();
+    let outcome = plan_and_commit(engine, set);
+    if is_large {
+        (engine.after_large_change)();
+    }
+    outcome
+}
+
+fn plan_and_commit(engine: &Engine, set: Set) -> Result<(), Refusal> {
     let mut editor = engine.editor()?;
     let mut edit = Edit::new(Source::Socket);
     edit.interface = new_interface(&editor.interface, &set);

@@ -52,7 +52,7 @@ pub fn run(args: &RunArgs) -> Outcome {
         (None, Some(name)) => unconfigured(name, tun, control)?,
         (None, None) => return Err(super::wrong_usage("give --config FILE or an interface")),
     };
-    setup.builder = setup.builder.state_directory(state_directory());
+    setup.builder = internal::return_freed_memory(setup.builder).state_directory(state_directory());
     setup.builder = setup.builder.thread_hook(sandbox::confine_thread);
     if let Some(threads) = args.threads() {
         setup.builder = setup.builder.threads(threads);
@@ -119,7 +119,6 @@ async fn serve(setup: Setup, parent: Option<Parent>) -> Outcome {
     let (tunnel, is_unwanted) = signals.see_through(start).await;
     let tunnel = tunnel?;
     if !is_unwanted {
-        internal::release_freed_memory();
         if let Some(error) = no_socket {
             tracing::warn!("`wg` and `pqwgd show` cannot reach this tunnel: {error}");
         }
@@ -167,7 +166,6 @@ async fn reload(tunnel: &Tunnel) {
         }
         Err(error) => systemd::ready(&format!("running; the last reload failed: {error}")),
     }
-    internal::release_freed_memory();
 }
 
 impl Signals {
