@@ -119,7 +119,7 @@ impl LockedPeer<'_> {
     fn schedule_try(&mut self, mut at: Moment) {
         let state = &self.state;
         if state.call.seems_hopeless() && state.held.is_empty() && !state.is_connected(self.now) {
-            at = self.device.schedule.lock().background_turn(at);
+            at = self.device.schedule.lock().background_turn(at.max(self.now));
             // A call that ended before its first turn would only book another, further back.
             if self.state.call.tries == 0 {
                 self.state.call.ends = Some(at + REKEY_ATTEMPT_TIME);

@@ -79,6 +79,17 @@ fn an_offline_peer_is_called_even_if_its_turn_is_further_off_than_a_call_lasts()
 }
 
 #[test]
+fn a_call_to_an_offline_peer_after_a_long_pause_gets_its_full_time() {
+    let mut network = Network::pair(Suite::WireGuard);
+    network.lose(|_| true);
+    network.configure(A, B, |peer| peer.persistent_keepalive = Some(seconds(300.0)));
+    network.run(310.0);
+    network.heal();
+    network.run(6.0);
+    assert_eq!(network.completed(A), 1);
+}
+
+#[test]
 fn load_lasts_for_a_second_after_the_pool_empties() {
     let mut network = Network::pair(Suite::L3MlKem768);
     network.overload();
