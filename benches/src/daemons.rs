@@ -1,11 +1,12 @@
 //! The WireGuard daemons, each as it comes: no flag tunes any of them.
 
 use std::env;
+use std::fmt::Display;
 use std::path::Path;
 use std::process::{Command, exit};
 
 use pqwg_core::Suite;
-use pqwg_tests::{Conf, Host, Pair, Process, pqwgd_path, wireguard_go_path};
+use pqwg_tests::{Host, Pair, Process, pqwgd_path, wireguard_go_path};
 
 use crate::machine::{first_words, output};
 use crate::report::workspace;
@@ -83,7 +84,8 @@ impl Daemon {
         Tunnel { daemons, pair }
     }
 
-    fn start(self, host: &Host, conf: Conf) -> Process {
+    /// Starts the daemon as `wg0`, and returns once it has all of `conf`.
+    pub fn start(self, host: &Host, conf: impl Display) -> Process {
         let program = match self {
             Daemon::Pqwgd(_) => return host.start_pqwgd("wg0", conf),
             Daemon::WireguardGo => return host.start_wireguard_go("wg0", conf),
@@ -95,6 +97,14 @@ impl Daemon {
         host.configure_with_wg("wg0", conf);
         process
     }
+}
+
+/// The most memory that a process has had resident.
+pub fn peak_mebibytes(daemon: &Process) -> f64 {
+    let status = daemon.proc_file("status");
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+    let kibibytes = line.and_then(|line| line.split_whitespace().next()?.parse::<f64>().ok());
+    kibibytes.expect("a running process has a peak resident size") / 1024.0
 }
 
 fn build_pqwgd() {

@@ -1,5 +1,5 @@
 use pqwg_benches::chart::{Bar, Chart, Panel};
-use pqwg_benches::daemons::{Daemon, Tunnel, require};
+use pqwg_benches::daemons::{Daemon, Tunnel, peak_mebibytes, require};
 use pqwg_benches::machine;
 use pqwg_benches::options::Options;
 use pqwg_benches::report::Bound::{AtLeast, AtMost};
@@ -7,7 +7,6 @@ use pqwg_benches::report::{Report, Target};
 use pqwg_benches::stats::{Samples, figure};
 use pqwg_benches::wire::{self, Contender, Family, Outcome, WireGuard};
 use pqwg_core::Suite;
-use pqwg_tests::Process;
 
 const OURS: Daemon = Daemon::Pqwgd(Suite::Pqwg);
 const DAEMONS: [Daemon; 4] = [OURS, Daemon::WireguardGo, Daemon::GotaTun, Daemon::BoringTun];
@@ -121,13 +120,6 @@ fn measure(tunnel: &Tunnel, seconds: u32) -> Run {
 fn median_ping(output: &str) -> f64 {
     let time = |line: &str| line.split_once("time=")?.1.split(' ').next()?.parse().ok();
     output.lines().filter_map(time).collect::<Samples>().median()
-}
-
-fn peak_mebibytes(daemon: &Process) -> f64 {
-    let status = daemon.proc_file("status");
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
-    let kibibytes = line.and_then(|line| line.split_whitespace().next()?.parse::<f64>().ok());
-    kibibytes.expect("a running process has a peak resident size") / 1024.0
 }
 
 fn add_table(report: &mut Report, rows: &[Row]) {

@@ -1,0 +1,13 @@
+//! Hubs with thousands of peers: loading, idling and restarting.
+
+#[cfg(target_os = "linux")]
+mod hubs;
+#[cfg(target_os = "linux")]
+mod linux;
+
+fn main() {
+    #[cfg(target_os = "linux")]
+    linux::main();
+    #[cfg(not(target_os = "linux"))]
+    eprintln!("This benchmark needs Linux's network namespaces.");
+}
