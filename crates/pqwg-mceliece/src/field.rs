@@ -144,6 +144,7 @@ pub(crate) fn product<C: Cpu>(cpu: C, a: &[C::Bits; M], b: &Block, word: usize) 
 
 // Forced inlining would give an unoptimised build 25 sets of locals in one frame.
 #[cfg_attr(optimised, inline(always))]
+#[allow(clippy::needless_range_loop, reason = "a plain range unrolls reliably")]
 fn add_coefficient<C: Cpu, const DEGREE: usize>(
     cpu: C,
     wide: &mut [C::Bits; 2 * M - 1],

@@ -56,8 +56,8 @@ const PAINT: u8 = 0xa5;
 pub fn assert_wipes_its_stack(wiped: usize, work: impl Fn()) {
     /// The wipe's own call of `memset` goes a little deeper than its zeros.
     const SLACK: usize = 256;
-    /// Dropping the results uses the top of the stack again.
-    const REUSED: usize = 2048;
+    // Dropping the results uses the top of the stack again.
+    let reused = wiped / 8;
     // The first call does set-up, and has the dynamic linker resolve symbols.
     work();
     let mut stack = vec![PAINT; PROBED];
@@ -71,7 +71,7 @@ pub fn assert_wipes_its_stack(wiped: usize, work: impl Fn()) {
     let zeros = stack.windows(SLACK).position(|run| run == [0; SLACK]).expect("a wipe");
     assert!(deepest_data + SLACK >= zeros, "data lies {} bytes deep", PROBED - deepest_data);
     assert!(
-        stack[zeros..][..wiped - REUSED].iter().all(|&byte| byte == 0),
+        stack[zeros..][..wiped - reused].iter().all(|&byte| byte == 0),
         "no wipe reaches {} bytes deep",
         PROBED - zeros
     );
