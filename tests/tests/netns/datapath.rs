@@ -247,6 +247,31 @@ fn padding_follows_the_mtu_of_a_link_in_another_namespace() {
     b.wait();
 }
 
+#[test]
+#[ignore = "needs root"]
+fn a_routing_loop_is_cut_and_named() {
+    let pair = Pair::new("wireguard");
+    for (endpoint, address) in
+        [("192.0.2.1:51820", "192.0.2.1"), ("[2001:db8::1]:51820", "2001:db8::1")]
+    {
+        let (a, b) = start(&pair, endpoint, 1420);
+        let peer = &pair.a_keys.fingerprint;
+        pair.b.run(&format!("wg set wg0 peer {peer} allowed-ips 0.0.0.0/0,::/0"));
+        pair.b.run(&format!("ip route add {address} dev wg0"));
+        // The second needs fragments on its way round.
+        assert!(!pair.b.can_ping("10.0.0.1") && !pair.b.can_ping("-s 1392 10.0.0.1"));
+        b.wait_for_log("routing loop");
+        let sent: u64 = pair.b.run("wg show wg0 transfer | cut -f3").trim().parse().unwrap();
+        assert!(sent < 20_000, "{sent} bytes went round");
+
+        pair.b.run(&format!("ip route del {address} dev wg0"));
+        pair.b.wait_for_ping("10.0.0.1");
+        a.stop();
+        b.stop();
+        pair.b.run("rm -rf /var/lib/pqwgd");
+    }
+}
+
 /// The `status` file of each of the daemon's threads whose name starts with `name`.
 fn threads(daemon: &Process, name: &str) -> Vec<String> {
     let tasks = fs::read_dir(format!("/proc/{}/task", daemon.id())).unwrap();

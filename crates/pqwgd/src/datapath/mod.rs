@@ -22,6 +22,7 @@
 mod handshakes;
 mod inbound;
 mod link;
+mod loops;
 mod narrow;
 mod notices;
 mod offload;
@@ -50,6 +51,7 @@ pub(crate) use notices::{Notice, Notices};
 pub(crate) use threads::{ThreadHook, outside_sandbox};
 
 use crate::clock;
+use loops::LoopGuard;
 use narrow::NarrowPaths;
 use notices::Mailbox;
 use turns::Turns;
@@ -89,6 +91,7 @@ struct Shared {
     /// Read-locked for each round of a thread, the wait in `poll` included.
     sockets: RwLock<Sockets>,
     narrow: NarrowPaths,
+    loops: LoopGuard,
     outbound: Turns,
     inbound: Turns,
     /// Gets the first packet thread out of `poll`.
@@ -195,6 +198,7 @@ impl Shared {
             link,
             sockets: RwLock::new(sockets),
             narrow: NarrowPaths::default(),
+            loops: LoopGuard::new(),
             outbound: Turns::default(),
             inbound: Turns::default(),
             interrupt: Flag::new()?,
@@ -209,7 +213,8 @@ impl Shared {
         if out.wants_handshake() {
             self.handshakes.ring();
         }
-        let messages = out.transmits().map(Message::from);
+        let messages =
+            out.transmits().inspect(|sent| self.loops.note_sent(sent)).map(Message::from);
         sockets.send(messages, |lesson| match lesson {
             Lesson::StaleSource(peer) => self.device.forget_local_address(peer),
             Lesson::NarrowPath(peer, max) => self.narrow.learn(peer, max, clock::monotonic()),

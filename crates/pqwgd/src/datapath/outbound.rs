@@ -49,6 +49,9 @@ impl Outbound {
         let mut sealer = shared.device.sealer(now, out);
         for (virtio, packet) in frames.filter_map(|frame| shared.link.unframe(frame)) {
             let peer = || shared.device.peer_for(offload::destination(packet)?);
+            if shared.loops.has_looped(packet, peer) {
+                continue;
+            }
             let limit = shared.narrow.limit(now.monotonic, peer);
             offload::segment(virtio, packet, limit, &mut sealer);
         }

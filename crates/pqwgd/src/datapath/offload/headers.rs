@@ -148,6 +148,21 @@ pub(in crate::datapath) fn destination(packet: &[u8]) -> Option<IpAddr> {
     }
 }
 
+/// What follows the header of a UDP packet, or of its first fragment.
+pub(in crate::datapath) fn udp_payload(packet: &[u8]) -> Option<&[u8]> {
+    const UDP: u8 = Protocol::Udp as u8;
+    const FRAGMENT: u8 = 44;
+
+    let ip: &[u8; IPV4_HEADER] = packet.first_chunk()?;
+    let transport = match (ip[0] >> 4, ip[6]) {
+        (4, _) if ip[9] == UDP => usize::from(ip[0] & 15) * 4,
+        (6, UDP) => IPV6_HEADER,
+        (6, FRAGMENT) if packet.get(IPV6_HEADER) == Some(&UDP) => IPV6_HEADER + 8,
+        _ => return None,
+    };
+    packet.get(transport + UDP_HEADER..)
+}
+
 #[inline]
 pub(super) fn get16(bytes: &[u8], at: usize) -> u16 {
     u16::from_be_bytes([bytes[at], bytes[at + 1]])

@@ -9,7 +9,7 @@ mod segment;
 pub(super) mod tests;
 
 pub(super) use coalesce::{Coalescer, Mergeable, Run};
-pub(super) use headers::destination;
+pub(super) use headers::{destination, udp_payload};
 pub(super) use segment::{Slots, segment};
 
 /// What a Linux TUN device says about a packet, and wants to be told: `struct virtio_net_hdr`.
