@@ -11,6 +11,7 @@ mod control;
 mod control_socket;
 mod crowds;
 mod datapath;
+mod host;
 mod inspect;
 mod manual;
 mod refusals;

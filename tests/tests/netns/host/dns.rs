@@ -1,0 +1,117 @@
+//! The DNS key, and endpoints' names under a tunnel that holds the host's DNS.
+
+use pqwg_tests::{Conf, Host, Process, wait_until};
+
+use super::World;
+
+const SETTINGS: &str = "nameserver 10.0.0.1\nnameserver fd00::1\nsearch corp.test\n";
+
+fn with_dns(world: &World) -> Conf {
+    world.conf("10.0.0.1").set_interface("DNS", "10.0.0.1, corp.test, fd00::1")
+}
+
+/// Installs a program that only records how it was called.
+fn mock(host: &Host, name: &str) {
+    host.write(
+        format!("/run/bin/{name}"),
+        format!("#!/bin/sh\n{{ echo {name} \"$@\"; cat; }} >>/run/calls\n"),
+    );
+    host.run(&format!("chmod +x /run/bin/{name}"));
+}
+
+/// Starts the daemon where it finds the mocks first.
+fn start(world: &World, conf: &Conf) -> Process {
+    let path = world.client.write_conf("wg0", conf);
+    world
+        .client
+        .start_until_ready(world.client.pqwgd().env("PATH", "/run/bin").arg("--config").arg(path))
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_file_is_restored_in_every_form_even_after_a_crash() {
+    let world = World::new();
+    let original = "printf '# mine\\nnameserver 192.0.2.1\\noptions edns0' >/run/original";
+    for form in [
+        "cp /run/original /etc/resolv.conf",
+        "rm /etc/resolv.conf",
+        "ln -s ../run/original /etc/resolv.conf",
+        "ln -sf /run/missing /etc/resolv.conf",
+        "rm /etc/resolv.conf; touch /etc/resolv.conf; mount --bind /run/original /etc/resolv.conf",
+    ] {
+        world.client.run(&format!("{original}; {form}"));
+        let before = world.client.snapshot();
+        start(&world, &with_dns(&world)).kill();
+        // The file needs no journal.
+        world.client.run("rm -r /var/lib/pqwgd");
+        let daemon = start(&world, &with_dns(&world));
+        assert_eq!(world.client.run("grep -v '^#' /etc/resolv.conf"), SETTINGS, "{form}");
+        daemon.stop();
+        world.client.assert_unchanged(&before);
+    }
+
+    world.client.run("mount -o remount,bind,ro /etc/resolv.conf");
+    let before = world.client.snapshot();
+    assert!(world.refuse(&with_dns(&world)).contains("/etc/resolv.conf: Read-only"));
+    world.client.assert_unchanged(&before);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn resolvconf_gets_an_exclusive_record_that_a_crash_does_not_strand() {
+    let world = World::new();
+    mock(&world.client, "resolvconf");
+    world.client.write("/etc/resolvconf/interface-order", "lo\ntun*\neth*\n");
+    start(&world, &with_dns(&world)).kill();
+    start(&world, &world.conf("10.0.0.1")).stop();
+    let expected = format!("resolvconf -a tun.wg0 -m 0 -x\n{SETTINGS}resolvconf -d tun.wg0 -f\n");
+    assert_eq!(world.client.read("/run/calls"), expected);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn systemd_resolved_gets_the_links_settings() {
+    let world = World::new();
+    mock(&world.client, "resolvectl");
+    mock(&world.client, "resolvconf");
+    world.client.write("/run/systemd/resolve/stub-resolv.conf", "nameserver 127.0.0.53\n");
+    world.client.run("ln -sf /run/systemd/resolve/stub-resolv.conf /etc/resolv.conf");
+    let _daemon = start(&world, &with_dns(&world));
+    assert_eq!(world.client.read("/etc/resolv.conf"), "nameserver 127.0.0.53\n");
+    world.reload(&world.conf("10.0.0.1"));
+    let expected = "resolvectl dns wg0 10.0.0.1 fd00::1\nresolvectl domain wg0 corp.test ~.\nresolvectl revert wg0\n";
+    assert_eq!(world.client.read("/run/calls"), expected);
+}
+
+#[test]
+#[ignore = "needs root and dnsmasq"]
+fn under_a_kill_switch_a_name_is_awaited_and_followed() {
+    let world = World::new();
+    let serve = |address: &str| {
+        world.router.spawn(&format!(
+            "dnsmasq --no-daemon --conf-file=/dev/null --no-resolv --no-hosts --local=/test/ \
+             --host-record=hub.test,{address}"
+        ))
+    };
+    // Beyond the local network, so that only the default route leads there.
+    world.client.write("/etc/resolv.conf", "nameserver 198.51.100.254\n");
+    let conf =
+        (world.full_tunnel().set("Endpoint", "hub.test:51820").set("PersistentKeepalive", 1))
+            .set_interface("DNS", "10.0.0.1")
+            .set_interface("KillSwitch", "on");
+    let endpoint = || world.client.run("wg show wg0 endpoints");
+
+    let daemon = start(&world, &conf);
+    assert!(endpoint().contains("(none)"));
+    let stale = serve("198.51.100.9");
+    wait_until("the name resolves", || endpoint().contains("198.51.100.9:"));
+    drop(stale);
+    let _current = serve("198.51.100.1");
+    world.client.wait_for_ping("10.0.0.1");
+
+    // A restart finds the switch on and the dead tunnel's server in the file, and has no memory.
+    daemon.kill();
+    world.client.run("rm -r /var/lib/pqwgd");
+    let _daemon = world.start(&conf);
+    assert_eq!(world.leaks(), 0);
+}
