@@ -151,6 +151,14 @@ impl Host {
         repaired
     }
 
+    /// Moves a full tunnel's rules and the kill switch to the mark that `wg set` gave the sockets,
+    /// or the tunnel's datagrams would loop back into it. Returns whether they had to move.
+    pub fn follow_fwmark(&mut self, mark: u32) -> Result<bool, Error> {
+        let moved = self.system.follow_fwmark(mark, &mut self.journal)?;
+        self.resolver.set_bypass(self.system.bypass());
+        Ok(moved)
+    }
+
     /// The link's addresses now, with those that others added, for SaveConfig.
     pub fn addresses(&mut self) -> Result<Vec<Address>, Error> {
         self.system.addresses()

@@ -118,9 +118,13 @@ pub(super) fn set(path: &Path, name: &str, dns: &Dns) -> io::Result<()> {
     })
 }
 
+pub(super) fn is_set(path: impl AsRef<Path>, name: &str) -> bool {
+    Layers::parse(fs::read(path).ok()).blocks.iter().any(|(owner, _)| owner == name)
+}
+
 /// Takes out the block of `name`. Without one, the file need not be writable.
 pub(super) fn unset(path: &Path, name: &str) -> io::Result<()> {
-    if Layers::parse(fs::read(path).ok()).blocks.iter().all(|(owner, _)| owner != name) {
+    if !is_set(path, name) {
         return Ok(());
     }
     edit(path, |blocks| blocks.retain(|(owner, _)| owner != name))

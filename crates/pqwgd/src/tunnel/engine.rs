@@ -42,6 +42,8 @@ pub(crate) struct Engine {
     pub(super) memory: Option<Memory>,
     /// Tells the host's upkeep that a peer has a new address.
     pub(super) endpoint_moved: Notify,
+    /// The control socket set the mark, and the host's rules must follow.
+    pub mark_set: Notify,
 }
 
 /// What only a change of configuration touches. Holding it makes changes take turns.

@@ -33,6 +33,7 @@ pub(super) async fn serve(engine: Arc<Engine>, monitor: Monitor) -> Result<Endin
                 changes
             }
             () = engine.endpoint_moved.notified(), if ROUTES_FOLLOW_PEERS => Some(Changes::default()),
+            () = engine.mark_set.notified() => Some(Changes::default()),
         };
         let Some(changes) = changes else { continue };
         let work = engine.run(move |engine| engine.follow(changes)).await?;
@@ -45,6 +46,12 @@ impl Engine {
     fn follow(&self, changes: Changes) -> Result<Duration, Error> {
         let mut host = self.host.lock();
         let start = Instant::now();
+        let mark = self.with_datapath(|datapath| datapath.fwmark())?;
+        match host.as_mut().map(|host| host.follow_fwmark(mark)) {
+            Some(Ok(true)) => self.editor()?.host_mark = Some(mark),
+            Some(Err(error)) => tracing::warn!("the host's rules keep the old mark: {error}"),
+            Some(Ok(false)) | None => {}
+        }
         let endpoints = if ROUTES_FOLLOW_PEERS { self.roster.addresses() } else { Vec::new() };
         if let Some(Err(error)) = host.as_mut().map(|host| host.repair(&endpoints)) {
             tracing::warn!("cannot restore the host's settings: {error}");

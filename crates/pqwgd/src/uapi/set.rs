@@ -55,7 +55,11 @@ fn plan_and_commit(engine: &Engine, set: Set) -> Result<(), Refusal> {
         plan.add(peer)?;
     }
     plan.write_to(&mut edit, order);
-    Ok(engine.commit(&mut editor, edit)?)
+    engine.commit(&mut editor, edit)?;
+    if set.fwmark.is_some() {
+        engine.mark_set.notify_one();
+    }
+    Ok(())
 }
 
 fn new_interface(current: &Interface, set: &Set) -> Option<Interface> {

@@ -22,7 +22,7 @@ const FAR: [&str; 2] = ["203.0.113.1", "2001:db8:f::1"];
 struct World {
     client: Host,
     router: Host,
-    hub: Host,
+
     client_keys: Keys,
     hub_keys: Keys,
     _hub: Process,
@@ -52,7 +52,7 @@ impl World {
             .set("ListenPort", 51820)
             .peer(&client_keys, "10.0.0.0/24, fd00::/64");
         let _hub = hub.start_pqwgd("wg0", conf);
-        Self { client, router, hub, client_keys, hub_keys, _hub }
+        Self { client, router, client_keys, hub_keys, _hub }
     }
 
     fn conf(&self, allowed_ips: &str) -> Conf {

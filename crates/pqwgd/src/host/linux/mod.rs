@@ -27,7 +27,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use super::error::{Error, first_failure};
 use super::journal::{Entry, Journal, Scope};
 use super::settings::Settings;
-use super::{Applied, Ending};
+use super::{Applied, Ending, resolv_conf};
 use crate::config::Address;
 
 /// How many endpoints are asked for their route's MTU.
@@ -166,11 +166,20 @@ impl System {
             Ok(Applied { mtu: link.mtu.try_into().unwrap_or(u16::MAX) })
         };
         attempt().inspect_err(|_| {
-            let mtu_restored = old_mtu.map_or(Ok(()), |mtu| self.set_mtu(mtu));
-            if let Err(error) = first_failure([mtu_restored, self.move_to(old, journal)]) {
-                tracing::error!("while going back to the earlier settings: {error}");
+            if let Some(Err(error)) = old_mtu.map(|mtu| self.set_mtu(mtu)) {
+                tracing::error!("{error}");
             }
+            self.go_back(old, journal);
         })
+    }
+
+    pub fn follow_fwmark(&mut self, mark: u32, journal: &mut Journal) -> Result<bool, Error> {
+        if mark == 0 || self.bypass().is_none_or(|expected| expected == mark) {
+            return Ok(false);
+        }
+        let old = self.plan.clone();
+        self.move_to(old.with_mark(mark), journal).inspect_err(|_| self.go_back(old, journal))?;
+        Ok(true)
     }
 
     pub fn settle(&mut self) -> Result<(), Error> {
@@ -190,7 +199,9 @@ impl System {
             results.push(self.settle());
         }
         // A DHCP client may have rewritten the file, on the same news that brought us here.
-        if let Some(file @ dns::Manager::File) = &self.dns {
+        if let Some(file @ dns::Manager::File) = &self.dns
+            && !resolv_conf::is_set(resolv_conf::PATH, &self.name)
+        {
             results.push(file.set(&self.name, &self.plan.dns, journal));
         }
         first_failure(results)
@@ -241,6 +252,12 @@ impl System {
         self.remove_network(&old, journal)?;
         let guard = self.guard()?;
         self.firewall.set(self.plan.firewall(guard))
+    }
+
+    fn go_back(&mut self, old: Plan, journal: &mut Journal) {
+        if let Err(error) = self.move_to(old, journal) {
+            tracing::error!("while going back to the earlier settings: {error}");
+        }
     }
 
     fn add_network(&mut self, old: &Plan, journal: &mut Journal) -> Result<(), Error> {

@@ -120,6 +120,20 @@ impl Plan {
         Ok(plan)
     }
 
+    /// The same plan under another mark, and so with another table for its default routes.
+    pub fn with_mark(&self, mark: u32) -> Self {
+        let is_diverted =
+            |route: &Route| !self.catch_all.is_empty() && Some(route.table) == self.mark;
+        let route =
+            |old: &Route| if is_diverted(old) { Route { table: mark, ..*old } } else { *old };
+        Self {
+            routes: self.routes.iter().map(route).collect(),
+            diversions: self.diversions.iter().map(|old| Diversion { mark, ..*old }).collect(),
+            mark: Some(mark),
+            ..self.clone()
+        }
+    }
+
     fn takes(&self, ipv6: bool) -> bool {
         self.catch_all.iter().any(|prefix| prefix.address().is_ipv6() == ipv6)
     }

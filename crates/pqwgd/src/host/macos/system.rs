@@ -93,6 +93,10 @@ impl System {
         Ok(None)
     }
 
+    pub fn follow_fwmark(&mut self, _mark: u32, _journal: &mut Journal) -> Result<bool, Error> {
+        Ok(false)
+    }
+
     /// The link that takes a socket around a full tunnel or past the kill switch.
     pub fn bypass(&self) -> Option<u32> {
         let is_needed = self.settings.kill_switch || !self.settings.catch_all.is_empty();
