@@ -101,7 +101,7 @@ impl Mailbox {
                 if unread.events.len() == MAX_EVENTS {
                     unread.events.pop_front();
                 }
-                unread.events.push_back(event.clone());
+                unread.events.push_back(*event);
             }
         });
     }
