@@ -1,6 +1,5 @@
 //! `init`: a new hub's configuration.
 
-use std::net::IpAddr;
 use std::path::Path;
 
 use pqwgd::config::internal::{self, Text};
@@ -50,7 +49,7 @@ fn hub_address(address: Address) -> Outcome<Address> {
     let network = address.network();
     let first_host = internal::free_address(&Config::default(), network);
     let ip = first_host.filter(|_| address.ip() == network.address()).unwrap_or(address.ip());
-    let is_host_route = address.length() == if let IpAddr::V4(_) = ip { 32 } else { 128 };
+    let is_host_route = address.length() == if ip.is_ipv4() { 32 } else { 128 };
     Address::new(ip, address.length()).filter(|_| !is_host_route).ok_or_else(|| {
         let length = if ip.is_ipv4() { 24 } else { 64 };
         wrong_usage(&format!(

@@ -129,7 +129,7 @@ pub(super) fn metrics(value: &str) -> Result<Option<SocketAddr>, Error> {
 pub(super) fn name(value: &str) -> Result<Option<String>, Error> {
     match value.len() {
         0 => Ok(None),
-        ..=limits::NAME => Ok(Some(value.to_owned())),
+        1..=limits::NAME => Ok(Some(value.to_owned())),
         _ => Err(Error::new(format!("it is longer than the limit of {} bytes", limits::NAME))),
     }
 }
