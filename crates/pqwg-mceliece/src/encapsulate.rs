@@ -10,31 +10,37 @@ use crate::{CIPHERTEXT_LEN, N, T};
 const ROW_WORDS: usize = (N / 8 - CIPHERTEXT_LEN) / 4;
 const TILE_ROWS: usize = 32;
 const TILE_WORDS: usize = TILE_ROWS / 2;
+const CACHE_LINE: usize = 64;
 /// Words of the random stream in one attempt at sampling.
 const CANDIDATES: usize = 2 * T;
 
 /// The same 32 columns of 32 successive rows. Word i has row i in its low half, and row 16 + i.
-#[derive(Clone, Copy)]
-#[repr(align(64))]
-struct Tile([u64; TILE_WORDS]);
+type Tile = [u64; TILE_WORDS];
 
 /// The public matrix T, ordered so that a product reads it once from end to end, with each row's
 /// running sum in a vector lane of its own.
-pub(crate) struct Matrix(Box<[Tile]>);
+pub(crate) struct Matrix {
+    words: Vec<u64>,
+    /// The first word on a cache line. glibc can't fit an aligned allocation into the hole that an
+    /// equal one left, so asking it for one would let a cache of keys grow the heap without end.
+    start: usize,
+}
 
 impl Matrix {
     /// Takes whole bands of 32 rows. A public key is 39 of them.
     pub fn from_rows(bytes: &[u8]) -> Matrix {
         let bands = bytes.as_chunks().0.chunks_exact(TILE_ROWS * ROW_WORDS);
-        let mut tiles = Vec::with_capacity(bands.len() * ROW_WORDS);
+        let mut words: Vec<u64> = Vec::with_capacity((bytes.len() + CACHE_LINE) / 8);
+        let start = words.as_ptr().addr().wrapping_neg() % CACHE_LINE / 8;
+        words.resize(start, 0);
         for band in bands {
-            tiles.extend((0..ROW_WORDS).map(|column| {
+            for column in 0..ROW_WORDS {
                 let entry =
                     |row: usize| u64::from(u32::from_le_bytes(band[row * ROW_WORDS + column]));
-                Tile(array::from_fn(|row| entry(row) | entry(TILE_WORDS + row) << 32))
-            }));
+                words.extend((0..TILE_WORDS).map(|row| entry(row) | entry(TILE_WORDS + row) << 32));
+            }
         }
-        Matrix(tiles.into_boxed_slice())
+        Matrix { words, start }
     }
 
     #[inline(always)]
@@ -43,7 +49,8 @@ impl Matrix {
         let doubled =
             array::from_fn(|column| u64::from(under_matrix[column]).wrapping_mul(0x1_0000_0001));
         let mut syndrome = [0; CIPHERTEXT_LEN];
-        for (i, band) in self.0.as_chunks().0.iter().enumerate() {
+        let tiles: &[Tile] = self.words[self.start..].as_chunks().0;
+        for (i, band) in tiles.as_chunks().0.iter().enumerate() {
             let bits = under_identity[i] ^ band_product(cpu, band, &doubled);
             syndrome[4 * i..][..4].copy_from_slice(&bits.to_le_bytes());
         }
@@ -60,7 +67,7 @@ fn band_product<C: Cpu>(cpu: C, band: &[Tile; ROW_WORDS], error: &[u64; ROW_WORD
     for (tile, &bits) in band.iter().zip(error) {
         let bits = cpu.splat_bits(bits);
         for (i, sum) in sums.iter_mut().enumerate() {
-            *sum = sum.xor(cpu.load_bits(&tile.0[i * width..]).and(bits));
+            *sum = sum.xor(cpu.load_bits(&tile[i * width..]).and(bits));
         }
     }
     let mut words = [0; TILE_WORDS];
