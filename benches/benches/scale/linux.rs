@@ -14,8 +14,6 @@ const MCELIECE: Daemon = Daemon::Pqwgd(Suite::Pqwg);
 
 const MANY: u32 = 10_000;
 const CROWD: usize = 1_000;
-/// Several times what the cache of McEliece keys holds, and more than 200 MB of keys.
-const KEYS_READ: u32 = 500;
 
 /// The rows and targets so far.
 #[derive(Default)]
@@ -28,7 +26,10 @@ struct Results {
 pub fn main() {
     let options = Options::parse(
         &["idle", "growth", "mceliece", "restart", "wireguard-go"],
-        &[("--mceliece-clients", 100, "whose keys are made first, at about 0.3 s of CPU each")],
+        &[
+            ("--keys-read", 1000, "of the 10,000 McEliece peers; each takes 0.7 MB of disk"),
+            ("--mceliece-clients", 100, "whose keys are made first, at about 0.3 s of CPU each"),
+        ],
     );
     let mut versions = vec![HYBRID.provide()];
     let rival = options.wants("wireguard-go").then_some(Daemon::WireguardGo);
@@ -44,7 +45,8 @@ pub fn main() {
         results.idle_row(rival, MANY, &hubs::idle(rival, MANY));
     }
     if options.wants("mceliece") {
-        results.mceliece(options.number("--mceliece-clients") as usize);
+        let keys_read = options.number("--keys-read").min(MANY);
+        results.mceliece(keys_read, options.number("--mceliece-clients") as usize);
     }
     if options.wants("restart") {
         results.restarts();
@@ -81,10 +83,10 @@ impl Results {
         self.target(format!("{peers}: times the memory"), memory, AtMost(15.0));
     }
 
-    fn mceliece(&mut self, clients: usize) {
-        let (idle, peak) = hubs::mceliece(MANY, KEYS_READ);
+    fn mceliece(&mut self, keys_read: u32, clients: usize) {
+        let (idle, peak) = hubs::mceliece(MANY, keys_read);
         self.idle_row(MCELIECE, MANY, &idle);
-        let measure = format!("{MANY} `pqwg` peers, {KEYS_READ} keys read: peak memory, MB");
+        let measure = format!("{MANY} `pqwg` peers, {keys_read} keys read: peak memory, MB");
         self.target(measure, peak, AtMost(200.0));
 
         let served = hubs::mceliece_crowd(clients);
