@@ -5,7 +5,7 @@
 //! go to aws-lc-rs. Every route gives the same bytes.
 //!
 //! As in WireGuard, the nonce is four zero bytes and the little-endian counter, and there is no
-//! associated data.
+//! associated data. The [`blake2s`] module has the handshake's hash.
 //!
 //! ```
 //! use pqwg_aead::{Key, Packet, TAG_LEN};
@@ -24,6 +24,7 @@ mod avx2;
 mod avx512;
 #[cfg(any(target_arch = "x86_64", test))]
 mod batch;
+pub mod blake2s;
 mod dispatch;
 mod library;
 #[cfg(any(target_arch = "x86_64", test))]

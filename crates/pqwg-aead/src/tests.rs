@@ -8,6 +8,7 @@ use proptest::test_runner::RngSeed;
 
 use crate::avx512::{self, Model, Wide};
 use crate::batch::{self, Kernel};
+use crate::blake2s;
 use crate::dispatch::{Backend, agrees_with_library};
 use crate::poly1305::{OneTimeKey, Tag};
 use crate::portable::Portable;
@@ -305,6 +306,8 @@ fn sealing_needs_room_for_the_tag() {
 fn constant_time() {
     let mut key = key();
     secrets::conceal(&mut *key.bytes);
+    let (tag, digest) = blake2s::Hmac::new(&key.bytes).tag_and_hash(&[&*key.bytes], &[&*key.bytes]);
+    assert_ne!(secrets::reveal(&blake2s::mac(&tag, &digest)), [0; 16]);
     let kernels = Backend::supported().filter(|backend| !matches!(backend, Backend::Library));
     for subject in kernels.map(Subject::Backend).chain([Subject::Portable]) {
         for lengths in [[1, 16, 63, 64, 65, 130], [1420, 1424, 700, 1, 513, 2000]] {

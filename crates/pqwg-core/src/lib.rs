@@ -30,6 +30,7 @@ mod directory;
 mod event;
 mod handshake;
 mod ip;
+mod key_cache;
 mod keys;
 mod limits;
 mod output;

@@ -62,12 +62,19 @@ impl EphemeralKem {
                 let (ciphertext, shared) = pqwg_dagger::encapsulate(public.try_into().ok()?, coins);
                 Some(Encapsulation::new(&ciphertext, shared.as_bytes()))
             }
-            EphemeralKem::MlKem(size) => size.encapsulate(public, coins),
+            EphemeralKem::MlKem(size) => Some(size.public_key(public)?.encapsulate(coins)),
         }
     }
 }
 
 impl EphemeralSecret {
+    /// Saves memory, at a cost in time should the key be used after all.
+    pub fn shrink(&mut self) {
+        if let EphemeralSecret::MlKem(secret) = self {
+            secret.shrink();
+        }
+    }
+
     /// Consumes the key, because Dagger is not secure against a second, chosen ciphertext.
     pub fn decapsulate(self, ciphertext: &[u8]) -> Option<Secret> {
         match self {
@@ -93,7 +100,7 @@ pub enum StaticSecret {
 /// A static public key, in the form that encapsulates fastest.
 pub enum StaticPublic {
     McEliece(pqwg_mceliece::PublicKey),
-    MlKem(MlKem, Box<[u8]>),
+    MlKem(mlkem::PublicKey),
 }
 
 impl StaticKem {
@@ -132,24 +139,32 @@ impl StaticKem {
         }
     }
 
+    /// About how much memory a prepared key takes.
+    pub fn prepared_len(self) -> usize {
+        match self {
+            StaticKem::McEliece => self.public_len(),
+            StaticKem::MlKem(size) => 7 * size.public_len(),
+        }
+    }
+
     pub fn prepare(self, public: &[u8]) -> Option<StaticPublic> {
         match self {
             StaticKem::McEliece => {
                 pqwg_mceliece::PublicKey::from_bytes(public).map(StaticPublic::McEliece)
             }
-            StaticKem::MlKem(size) => Some(StaticPublic::MlKem(size, public.into())),
+            StaticKem::MlKem(size) => size.public_key(public).map(StaticPublic::MlKem),
         }
     }
 }
 
 impl StaticPublic {
-    pub fn encapsulate(&self, coins: &[u8; 32]) -> Option<Encapsulation> {
+    pub fn encapsulate(&self, coins: &[u8; 32]) -> Encapsulation {
         match self {
             StaticPublic::McEliece(public) => {
                 let (ciphertext, shared) = public.encapsulate(coins);
-                Some(Encapsulation::new(&ciphertext, shared.as_bytes()))
+                Encapsulation::new(&ciphertext, shared.as_bytes())
             }
-            StaticPublic::MlKem(size, public) => size.encapsulate(public, coins),
+            StaticPublic::MlKem(public) => public.encapsulate(coins),
         }
     }
 }

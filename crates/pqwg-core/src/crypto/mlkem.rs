@@ -1,7 +1,8 @@
 //! ML-KEM (FIPS 203) in its two sizes, with explicit coins and keys that are wiped.
+//!
+//! Most of an operation's time goes to expanding the key's matrix, so keys are kept expanded.
 
-use libcrux_ml_kem::{MlKemPrivateKey, mlkem768, mlkem1024};
-use zeroize::Zeroize;
+use zeroize::Zeroizing;
 
 use super::{Secret, kem::Encapsulation};
 
@@ -11,34 +12,64 @@ pub enum MlKem {
     K1024,
 }
 
-pub enum SecretKey {
-    K768(Wiped<2400>),
-    K1024(Wiped<3168>),
+/// Encapsulates with these coins.
+type Encapsulate = dyn Fn(&[u8; 32]) -> Encapsulation + Send + Sync;
+/// Decapsulates. `None` only for a wrong length: a bad ciphertext yields an unrelated key.
+type Decapsulate = dyn Fn(&[u8]) -> Option<Secret> + Send + Sync;
+
+pub struct PublicKey(Box<Encapsulate>);
+
+pub struct SecretKey {
+    size: MlKem,
+    coins: Box<Zeroizing<[u8; 64]>>,
+    expanded: Option<Box<Decapsulate>>,
 }
 
-pub struct Wiped<const LEN: usize>(Box<MlKemPrivateKey<LEN>>);
-
-impl<const LEN: usize> Drop for Wiped<LEN> {
-    fn drop(&mut self) {
-        self.0[0..].zeroize();
-    }
+/// The library has a module, with key types of its own, for each size and instruction set.
+struct Library {
+    keygen: fn(&[u8; 64]) -> (Vec<u8>, Box<Decapsulate>),
+    expand: fn(&[u8]) -> Option<Box<Encapsulate>>,
 }
 
-/// Expands `$body` for each size, with `$library` naming that size's module.
-macro_rules! for_size {
-    ($size:expr, $library:ident, $variant:ident => $body:expr) => {
-        with_room(|| match $size {
-            MlKem::K768 => {
-                use mlkem768 as $library;
-                let $variant = SecretKey::K768;
-                $body
+macro_rules! library {
+    ($size:ident, $instructions:ident, $KeyPair:ident) => {{
+        use libcrux_ml_kem::$size::$instructions::unpacked as library;
+
+        struct Wiped(Box<library::$KeyPair>);
+
+        impl Drop for Wiped {
+            /// The key's fields are private, so it is overwritten with an empty one.
+            fn drop(&mut self) {
+                with_room(|| *self.0 = library::init_key_pair());
+                std::hint::black_box(&mut *self.0);
             }
-            MlKem::K1024 => {
-                use mlkem1024 as $library;
-                let $variant = SecretKey::K1024;
-                $body
-            }
-        })
+        }
+
+        Library {
+            keygen: |coins| {
+                let mut pair = Wiped(Box::default());
+                library::generate_key_pair_mut(*coins, &mut pair.0);
+                let public = library::key_pair_serialized_public_key(&pair.0).as_slice().to_vec();
+                let decapsulate = move |ciphertext: &[u8]| {
+                    Some(library::decapsulate(&pair.0, &ciphertext.try_into().ok()?).into())
+                };
+                (public, Box::new(decapsulate))
+            },
+            expand: |bytes| {
+                let mut public = Box::default();
+                library::unpacked_public_key(&bytes.try_into().ok()?, &mut public);
+                Some(Box::new(move |coins| {
+                    let (ciphertext, shared) = library::encapsulate(&public, *coins);
+                    Encapsulation::new(ciphertext.as_slice(), &shared)
+                }))
+            },
+        }
+    }};
+    ($size:expr, $instructions:ident) => {
+        match $size {
+            MlKem::K768 => library!(mlkem768, $instructions, MlKem768KeyPairUnpacked),
+            MlKem::K1024 => library!(mlkem1024, $instructions, MlKem1024KeyPairUnpacked),
+        }
     };
 }
 
@@ -57,11 +88,24 @@ impl MlKem {
         }
     }
 
+    fn library(self) -> Library {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") {
+            return library!(self, avx2);
+        }
+        #[cfg(target_arch = "aarch64")]
+        if std::arch::is_aarch64_feature_detected!("neon") {
+            return library!(self, neon);
+        }
+        library!(self, portable)
+    }
+
     pub fn keygen(self, coins: &[u8; 64]) -> (Vec<u8>, SecretKey) {
-        for_size!(self, library, secret_key => {
-            let (secret, public) = library::generate_key_pair(*coins).into_parts();
-            (public.as_slice().to_vec(), secret_key(Wiped(Box::new(secret))))
-        })
+        let (public, expanded) = with_room(|| (self.library().keygen)(coins));
+        (
+            public,
+            SecretKey { size: self, coins: Box::new((*coins).into()), expanded: Some(expanded) },
+        )
     }
 
     /// The standard's length and modulus checks: every 12-bit coefficient is below q.
@@ -77,27 +121,28 @@ impl MlKem {
     }
 
     /// `None` if the key is malformed.
-    pub fn encapsulate(self, public: &[u8], coins: &[u8; 32]) -> Option<Encapsulation> {
-        if !self.is_valid(public) {
-            return None;
-        }
-        for_size!(self, library, _secret_key => {
-            let (ciphertext, shared) = library::encapsulate(&public.try_into().ok()?, *coins);
-            Some(Encapsulation::new(ciphertext.as_slice(), &shared))
-        })
+    pub fn public_key(self, bytes: &[u8]) -> Option<PublicKey> {
+        self.is_valid(bytes).then(|| with_room(|| (self.library().expand)(bytes)))?.map(PublicKey)
+    }
+}
+
+impl PublicKey {
+    pub fn encapsulate(&self, coins: &[u8; 32]) -> Encapsulation {
+        with_room(|| self.0(coins))
     }
 }
 
 impl SecretKey {
-    /// `None` only for a wrong length: a bad ciphertext yields an unrelated key.
+    /// Keeps only the coins, a hundredth of the key, from which `decapsulate` makes it again.
+    pub fn shrink(&mut self) {
+        self.expanded = None;
+    }
+
+    /// `None` only for a wrong length.
     pub fn decapsulate(&self, ciphertext: &[u8]) -> Option<Secret> {
-        with_room(|| {
-            Some(Secret::new(match self {
-                SecretKey::K768(key) => mlkem768::decapsulate(&key.0, &ciphertext.try_into().ok()?),
-                SecretKey::K1024(key) => {
-                    mlkem1024::decapsulate(&key.0, &ciphertext.try_into().ok()?)
-                }
-            }))
+        with_room(|| match &self.expanded {
+            Some(expanded) => expanded(ciphertext),
+            None => (self.size.library().keygen)(&self.coins).1(ciphertext),
         })
     }
 }
@@ -109,6 +154,8 @@ fn with_room<T>(work: impl FnOnce() -> T) -> T {
 
 #[cfg(test)]
 mod tests {
+    use libcrux_ml_kem::mlkem768;
+
     use super::*;
 
     #[test]

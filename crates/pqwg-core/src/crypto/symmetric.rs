@@ -1,10 +1,10 @@
 //! `HASH`, `MAC`, `KDFn` and `AEAD`. A list of slices stands for their concatenation.
 
 use aws_lc_rs::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
-use blake2::digest::{Digest, KeyInit, Mac as _, consts::U16};
-use blake2::{Blake2s256, Blake2sMac};
 use chacha20::ChaCha20;
 use chacha20::cipher::{KeyIvInit, StreamCipher};
+use pqwg_aead::blake2s::Hmac;
+pub use pqwg_aead::blake2s::{hash, mac};
 use subtle::ConstantTimeEq;
 use zeroize::Zeroizing;
 
@@ -17,51 +17,37 @@ pub type Hash = [u8; 32];
 pub type Mac = [u8; MAC_LEN];
 pub type Tag = [u8; TAG_LEN];
 
-pub fn hash(parts: &[&[u8]]) -> Hash {
-    finish(Blake2s256::new(), parts)
-}
-
-fn finish(mut hasher: Blake2s256, parts: &[&[u8]]) -> Hash {
-    parts.iter().for_each(|part| hasher.update(part));
-    hasher.finalize().into()
-}
-
-pub fn mac<const KEY_LEN: usize>(key: &[u8; KEY_LEN], message: &[u8]) -> Mac {
-    const { assert!(KEY_LEN <= 32) };
-    let keyed = Blake2sMac::<U16>::new_from_slice(key).expect("BLAKE2s takes up to 32 key bytes");
-    keyed.chain_update(message).finalize().into_bytes().into()
-}
-
 /// Compares in constant time.
 pub fn equal(a: &[u8], b: &[u8]) -> bool {
     a.ct_eq(b).into()
 }
 
-fn hmac(key: &[u8; 32], parts: &[&[u8]]) -> Secret {
-    let keyed = |pad: u8| {
-        let mut block = Zeroizing::new([pad; 64]);
-        block.iter_mut().zip(key).for_each(|(padded, byte)| *padded ^= byte);
-        Blake2s256::new_with_prefix(&block[..])
-    };
-    let inner = Secret::new(finish(keyed(0x36), parts));
-    Secret::new(finish(keyed(0x5c), &[&inner[..]]))
-}
-
 /// HKDF on HMAC-BLAKE2s with `N` outputs.
 pub fn kdf<const N: usize>(key: &[u8; 32], input: &[&[u8]]) -> [Secret; N] {
-    let extracted = hmac(key, input);
-    let mut outputs: [Secret; N] = std::array::from_fn(|_| Secret::default());
-    let mut previous: &[u8] = &[];
-    for (output, number) in outputs.iter_mut().zip(1u8..) {
-        *output = hmac(&extracted, &[previous, &[number]]);
-        previous = &output[..];
-    }
-    outputs
+    expand(Hmac::new(key).tag(input).into())
 }
 
 pub fn kdf1(key: &[u8; 32], input: &[&[u8]]) -> Secret {
     let [output] = kdf(key, input);
     output
+}
+
+/// `KDF1(key, input)` and `HASH(prefix ‖ input)`, in one pass over `input`.
+pub fn kdf1_and_hash(key: &[u8; 32], prefix: &Hash, input: &[u8]) -> (Secret, Hash) {
+    let (extracted, hash) = Hmac::new(key).tag_and_hash(&[input], &[prefix, input]);
+    let [output] = expand(extracted.into());
+    (output, hash)
+}
+
+fn expand<const N: usize>(extracted: Secret) -> [Secret; N] {
+    let hmac = Hmac::new(&extracted);
+    let mut outputs: [Secret; N] = std::array::from_fn(|_| Secret::default());
+    let mut previous: &[u8] = &[];
+    for (output, number) in outputs.iter_mut().zip(1u8..) {
+        **output = hmac.tag(&[previous, &[number]]);
+        previous = &output[..];
+    }
+    outputs
 }
 
 /// XORs `data` with the ChaCha20 key stream of `key`, from nonce and block zero.

@@ -273,6 +273,8 @@ impl LockedPeer<'_> {
             if std::mem::take(&mut self.state.call.awaits_reply) {
                 self.device.tally.handshake(self.peer.suite, Outcome::TimedOut);
                 self.report_failure(Failure::NoReply);
+                let attempts = self.state.call.attempts.iter_mut();
+                attempts.flat_map(|attempt| &mut attempt.initiator).for_each(|late| late.shrink());
                 // The address that we send from may be what stopped working.
                 self.state.forget_local_address();
             }

@@ -7,12 +7,11 @@ use super::{Device, initiate::Answer};
 use crate::crypto::kem::Encapsulation;
 use crate::crypto::{Secret, with_stack_wiped};
 use crate::handshake::{Ephemeral, Pair, Remote, dh};
+use crate::key_cache::KeyCache;
 use crate::peer::{LocalKey, Peer};
 use crate::suite::SUITE_COUNT;
-use crate::{DropCause, Fingerprint, Now, Outcome, Output, PeerKey, PresharedKey, Suite};
+use crate::{DropCause, Now, Outcome, Output, PeerKey, PresharedKey, Suite};
 
-/// 32 MiB of Classic McEliece keys. The other suites' keys are too small to need a cache.
-const CACHED_KEYS: usize = 64;
 /// A busy device has no idle time, so longer lists would only grow stale.
 const MAX_PREPARATIONS: usize = 16;
 
@@ -27,9 +26,6 @@ enum Preparation {
     Encapsulation(Arc<Peer>),
 }
 
-/// A key on demand can pair any suite with any fingerprint, so both must match.
-type KeyName = (Suite, Fingerprint);
-
 #[derive(Default)]
 pub(super) struct Work {
     answers: VecDeque<(Arc<Peer>, Box<Answer>)>,
@@ -37,8 +33,7 @@ pub(super) struct Work {
     calls_go_first: bool,
     preparations: VecDeque<Preparation>,
     spare_ephemerals: [Option<Ephemeral>; SUITE_COUNT],
-    /// Least recently used first.
-    large_keys: Vec<(KeyName, Arc<Remote>)>,
+    keys: KeyCache,
 }
 
 impl Work {
@@ -52,19 +47,6 @@ impl Work {
         if self.preparations.len() < MAX_PREPARATIONS {
             self.preparations.push_back(preparation);
         }
-    }
-
-    fn cached_key(&mut self, name: KeyName) -> Option<Arc<Remote>> {
-        let place = self.large_keys.iter().rposition(|(cached, _)| *cached == name)?;
-        self.large_keys[place..].rotate_left(1);
-        Some(self.large_keys.last()?.1.clone())
-    }
-
-    fn cache_key(&mut self, name: KeyName, remote: Arc<Remote>) {
-        if self.large_keys.len() == CACHED_KEYS {
-            self.large_keys.remove(0);
-        }
-        self.large_keys.push((name, remote));
     }
 }
 
@@ -186,13 +168,12 @@ impl Device {
     }
 
     fn remote(&self, key: &PeerKey) -> Option<Arc<Remote>> {
-        let load = || Remote::new(&key.load()?).map(Arc::new);
-        if !key.suite().uses_mceliece() {
-            return load();
-        }
-        let name = (key.suite(), key.fingerprint());
-        let cached = self.work.lock().cached_key(name);
-        cached.or_else(|| load().inspect(|remote| self.work.lock().cache_key(name, remote.clone())))
+        let cached = self.work.lock().keys.get(key);
+        cached.or_else(|| {
+            let remote = Arc::new(Remote::new(&key.load()?)?);
+            self.work.lock().keys.insert(key, remote.clone());
+            Some(remote)
+        })
     }
 
     /// Ephemeral keys that nothing else will use.

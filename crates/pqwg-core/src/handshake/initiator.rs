@@ -71,6 +71,11 @@ impl Initiator {
         Ok((Box::new(Initiator { transcript, e_i, esk, link }), InitHello { body, mac_key }))
     }
 
+    /// An answer is now unlikely, and thousands of attempts may be waiting for one.
+    pub fn shrink(&mut self) {
+        self.esk.iter_mut().for_each(EphemeralSecret::shrink);
+    }
+
     pub fn finish(
         mut self: Box<Self>,
         local: &Identity,

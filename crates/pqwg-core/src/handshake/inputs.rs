@@ -28,7 +28,7 @@ impl Remote {
 
     /// `Encaps(the peer's KEM key, KDF1(σ, r))`, or `None` if the peer has no such key.
     pub fn encapsulate(&self, local: &Identity, r: &Secret) -> Option<Encapsulation> {
-        self.kem.as_ref()?.encapsulate(&kdf1(&local.sigma, &[&r[..]]))
+        Some(self.kem.as_ref()?.encapsulate(&kdf1(&local.sigma, &[&r[..]])))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::Suite;
 use crate::crypto::Secret;
-use crate::crypto::symmetric::{self, Hash, TAG_LEN, hash, kdf, kdf1};
+use crate::crypto::symmetric::{self, Hash, TAG_LEN, hash, kdf, kdf1_and_hash};
 use crate::keys::Id;
 
 /// `Body` is the message at hand: a `Vec` being written, a slice being read, or `()` between two.
@@ -84,8 +84,8 @@ impl<Body> Transcript<Body> {
     }
 
     fn absorb_public(&mut self, bytes: &[u8]) {
-        self.chaining_key = kdf1(&self.chaining_key, &[bytes]);
-        self.extend_hash(bytes);
+        (self.chaining_key, self.hash) = kdf1_and_hash(&self.chaining_key, &self.hash, bytes);
+        self.trace();
     }
 
     fn extend_hash(&mut self, bytes: &[u8]) {

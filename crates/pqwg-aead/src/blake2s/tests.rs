@@ -1,0 +1,58 @@
+use blake2::digest::{Digest, KeyInit, Mac, consts::U16};
+use blake2::{Blake2s256, Blake2sMac};
+use proptest::prelude::*;
+
+use super::*;
+
+fn library_hash(message: &[u8]) -> [u8; 32] {
+    Blake2s256::digest(message).into()
+}
+
+fn library_hmac(key: &[u8; 32], message: &[u8]) -> [u8; 32] {
+    let keyed = |pad, rest: &[u8]| library_hash(&[&padded(key, pad), rest].concat());
+    keyed(0x5c, &keyed(0x36, message))
+}
+
+#[test]
+fn every_length_and_split_agrees_with_the_library() {
+    let bytes: Vec<u8> = (0..=255).collect();
+    let (key, hmac) = ([0xa5; 32], Hmac::new(&[0xa5; 32]));
+    for len in 0..=200 {
+        let message = &bytes[..len];
+        let (digest, tag) = (library_hash(message), library_hmac(&key, message));
+        let library_mac = |key: &[u8]| -> [u8; 16] {
+            Blake2sMac::<U16>::new_from_slice(key)
+                .unwrap()
+                .chain_update(message)
+                .finalize()
+                .into_bytes()
+                .into()
+        };
+        assert_eq!(
+            (mac(&key, message), mac(&[1; 16], message)),
+            (library_mac(&key), library_mac(&[1; 16]))
+        );
+        for split in 0..=len {
+            let parts = [&message[..split], &[], &message[split..], &[]];
+            assert_eq!((hash(&parts), hmac.tag(&parts)), (digest, tag));
+            assert_eq!(hmac.tag_and_hash(&parts, &parts[..1]), (tag, library_hash(parts[0])));
+            assert_eq!(
+                hmac.tag_and_hash(&parts[..1], &parts),
+                (library_hmac(&key, parts[0]), digest)
+            );
+        }
+    }
+}
+
+proptest! {
+    #[test]
+    fn the_chosen_kernel_equals_its_portable_twin(inputs: [([u32; 8], u64, bool, [u8; 64]); 2]) {
+        let mut states = inputs.map(|(words, len, last, _)| State { words, len, last });
+        let mut expected = states;
+        compress_two(states.each_mut(), [&inputs[0].3, &inputs[1].3]);
+        for lane in 0..2 {
+            portable::compress(&mut expected[lane], &inputs[lane].3);
+            prop_assert_eq!(states[lane].words, expected[lane].words);
+        }
+    }
+}
