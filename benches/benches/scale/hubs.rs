@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use pqwg_benches::daemons::{Daemon, Tunnel, peak_mebibytes};
 use pqwg_benches::wire::Family;
 use pqwg_core::{Fingerprint, PublicKey, Suite};
-use pqwg_tests::{Conf, Crowd, Host, Keys, PATIENCE, Pair, Process, wait_until};
+use pqwg_tests::{Conf, Crowd, Host, Keys, PATIENCE, Pair, Process, pqwgd_path, wait_until};
 
 const HUB: &str = "192.0.2.1:51820";
 
@@ -126,8 +126,9 @@ pub fn mceliece_crowd(clients: usize) -> Served {
     let pair = Pair::new("pqwg");
     let mut crowd = Crowd::new(&pair.b, clients, &pair.a_keys, HUB);
     pair.a.write_conf("wg0", crowd.enrol(&pair.a, hub_conf(&pair.a_keys)));
-    let script = "ulimit -l 64 -n 256; exec setpriv --bounding-set=-ipc_lock pqwgd -c wg0.conf";
-    let hub = pair.a.start_until_ready(pair.a.command("bash").args(["-ec", script]));
+    let script = "ulimit -l 64 -n 256; exec setpriv --bounding-set=-ipc_lock \"$0\" -c wg0.conf";
+    let hub =
+        pair.a.start_until_ready(pair.a.command("bash").args(["-ec", script]).arg(pqwgd_path()));
     serve(&mut crowd, &hub, Instant::now())
 }
 

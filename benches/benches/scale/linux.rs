@@ -28,7 +28,7 @@ pub fn main() {
         &["idle", "growth", "mceliece", "restart", "wireguard-go"],
         &[
             ("--keys-read", 1000, "of the 10,000 McEliece peers; each takes 0.7 MB of disk"),
-            ("--mceliece-clients", 100, "whose keys are made first, at about 0.3 s of CPU each"),
+            ("--mceliece-clients", 100, "whose keys are made first, which is slow"),
         ],
     );
     let mut versions = vec![HYBRID.provide()];

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs;
 
 use pqwg_core::Fingerprint;
-use pqwg_tests::{Conf, Crowd, PATIENCE, Pair, wait_until};
+use pqwg_tests::{Conf, Crowd, PATIENCE, Pair, pqwgd_path, wait_until};
 
 use crate::inspect::{Pinger, start_with_wg};
 
@@ -70,8 +70,9 @@ fn mceliece_peers_cost_no_descriptor_and_no_locked_memory() {
     let mut crowd = Crowd::new(&pair.b, CLIENTS, &pair.a_keys, "192.0.2.1:51820");
     pair.a.write_conf("wg0", crowd.enrol(&pair.a, hub_conf(&pair)));
     // Root could lock memory beyond any limit.
-    let start = "ulimit -l 64 -n 256; exec setpriv --bounding-set=-ipc_lock pqwgd -c wg0.conf";
-    let hub = pair.a.start_until_ready(pair.a.command("bash").args(["-ec", start]));
+    let start = "ulimit -l 64 -n 256; exec setpriv --bounding-set=-ipc_lock \"$0\" -c wg0.conf";
+    let hub =
+        pair.a.start_until_ready(pair.a.command("bash").args(["-ec", start]).arg(pqwgd_path()));
 
     let descriptors = || fs::read_dir(format!("/proc/{}/fd", hub.id())).unwrap().count();
     let before = descriptors();
