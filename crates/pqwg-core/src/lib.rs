@@ -21,6 +21,7 @@
 extern crate self as pqwg_core;
 
 mod admission;
+mod background;
 mod change;
 mod cookie;
 mod counters;

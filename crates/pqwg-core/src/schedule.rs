@@ -2,21 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use crate::Output;
 use crate::peer::Peer;
 use crate::time::Moment;
-
-/// Calls to peers that seem offline, and for which no data waits, start this far apart.
-const BACKGROUND_SPACING: Duration = Duration::from_millis(4);
 
 #[derive(Default)]
 pub struct Schedule {
     peers: BTreeMap<(Moment, u64), Arc<Peer>>,
     /// The time by which the caller has been asked to call `handle_timeout`.
     promised: Option<Moment>,
-    last_background_call: Moment,
 }
 
 impl Schedule {
@@ -55,12 +50,5 @@ impl Schedule {
     pub fn promise(&mut self, deadline: Option<Moment>) -> Option<Moment> {
         self.promised = crate::time::earliest([self.promised, deadline, self.deadline()]);
         self.promised
-    }
-
-    /// The first free turn for a background call, at `wanted` or later. This keeps thousands of
-    /// offline peers from taking the CPU from live ones.
-    pub fn background_turn(&mut self, wanted: Moment) -> Moment {
-        self.last_background_call = wanted.max(self.last_background_call + BACKGROUND_SPACING);
-        self.last_background_call
     }
 }

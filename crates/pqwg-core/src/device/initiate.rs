@@ -99,11 +99,9 @@ impl LockedPeer<'_> {
     /// Data is waiting, so the call's 90 seconds start anew and it leaves the background.
     pub fn call_urgently(&mut self) {
         self.call();
-        let call = &mut self.state.call;
-        call.ends = Some(self.now + REKEY_ATTEMPT_TIME);
-        let usual = call.last_sent.unwrap_or(self.now) + REKEY_TIMEOUT;
-        if matches!(call.next, Next::At(next) if next > usual.max(self.now) + REKEY_TIMEOUT) {
-            self.schedule_try(usual);
+        self.state.call.ends = Some(self.now + REKEY_ATTEMPT_TIME);
+        if self.state.call.next == Next::Background {
+            self.queue_try();
         }
     }
 
@@ -116,21 +114,32 @@ impl LockedPeer<'_> {
         }
     }
 
-    fn schedule_try(&mut self, mut at: Moment) {
-        let state = &self.state;
-        if state.call.seems_hopeless() && state.held.is_empty() && !state.is_connected(self.now) {
-            at = self.device.schedule.lock().background_turn(at.max(self.now));
-            // A call that ended before its first turn would only book another, further back.
-            if self.state.call.tries == 0 {
-                self.state.call.ends = Some(at + REKEY_ATTEMPT_TIME);
-            }
-        }
+    fn schedule_try(&mut self, at: Moment) {
         if at > self.now { self.state.call.next = Next::At(at) } else { self.queue_try() }
     }
 
     fn queue_try(&mut self) {
-        self.state.call.next = Next::Queued;
-        self.device.queue(Job::Initiate(self.peer.clone()), self.out);
+        let state = &mut *self.state;
+        if state.call.went_unanswered() && state.held.is_empty() && !state.is_connected(self.now) {
+            state.call.next = Next::Background;
+            if !std::mem::replace(&mut state.call.is_in_line, true) {
+                self.device.queue(Job::Background(self.peer.clone()), self.out);
+            }
+        } else {
+            state.call.next = Next::Queued;
+            self.device.queue(Job::Initiate(self.peer.clone()), self.out);
+        }
+    }
+
+    /// The peer has come to the head of the background line. True if it still wants its turn.
+    pub fn take_background_turn(&mut self) -> bool {
+        let call = &mut self.state.call;
+        call.is_in_line = false;
+        let wanted = call.next == Next::Background;
+        if wanted {
+            (call.next, call.ends) = (Next::Queued, call.ends.max(Some(self.now + REKEY_TIMEOUT)));
+        }
+        wanted
     }
 
     /// Sets the time of the next try. True if this one can go ahead.
@@ -262,6 +271,9 @@ impl LockedPeer<'_> {
     }
 
     pub fn run_call_timers(&mut self) {
+        if self.state.call.deadline().is_none() {
+            return;
+        }
         if self.state.call.ends.is_some_and(|ends| ends <= self.now) {
             if self.state.call.is_retrying() {
                 self.state.call.gave_up = true;

@@ -34,7 +34,18 @@ impl Device {
         let directory_deadline = directory.deadline();
         drop(directory);
 
-        self.schedule.lock().promise(earliest([admission_deadline, directory_deadline]))
+        let mut work = self.work.lock();
+        if work.background.resume(now.monotonic) {
+            out.request_handshake();
+        }
+        let background_deadline = work.background.deadline();
+        drop(work);
+
+        self.schedule.lock().promise(earliest([
+            admission_deadline,
+            directory_deadline,
+            background_deadline,
+        ]))
     }
 
     pub(super) fn wake_by(&self, deadline: Option<Moment>, out: &mut Output) {

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::{Device, initiate::Answer};
+use crate::background::BackgroundLine;
 use crate::crypto::kem::Encapsulation;
 use crate::crypto::{Secret, with_stack_wiped};
 use crate::handshake::{Ephemeral, Pair, Remote, dh};
@@ -18,6 +19,7 @@ const MAX_PREPARATIONS: usize = 16;
 /// Each attempt queues each of these at most once, which bounds the queues.
 pub(super) enum Job {
     Initiate(Arc<Peer>),
+    Background(Arc<Peer>),
     Finish(Arc<Peer>, Box<Answer>),
 }
 
@@ -31,6 +33,7 @@ pub(super) struct Work {
     answers: VecDeque<(Arc<Peer>, Box<Answer>)>,
     calls: VecDeque<Arc<Peer>>,
     calls_go_first: bool,
+    pub background: BackgroundLine<Arc<Peer>>,
     preparations: VecDeque<Preparation>,
     spare_ephemerals: [Option<Ephemeral>; SUITE_COUNT],
     keys: KeyCache,
@@ -101,7 +104,17 @@ impl Device {
         }
 
         let call = self.work.lock().calls.pop_front();
+        let call = call.or_else(|| self.next_background_call(now, out));
         call.map(|peer| with_stack_wiped(|| self.initiate(&peer, now, out))).is_some()
+    }
+
+    fn next_background_call(&self, now: Now, out: &mut Output) -> Option<Arc<Peer>> {
+        let next = || self.work.lock().background.pop(now.monotonic);
+        let call =
+            std::iter::from_fn(next).find(|peer| self.lock(peer, now, out).take_background_turn());
+        let deadline = self.work.lock().background.deadline();
+        self.wake_by(deadline, out);
+        call
     }
 
     /// Makes one value that a later handshake will use once. False if none is wanted.
@@ -135,6 +148,11 @@ impl Device {
     pub(super) fn queue(&self, job: Job, out: &mut Output) {
         match job {
             Job::Initiate(peer) => self.work.lock().calls.push_back(peer),
+            Job::Background(peer) => {
+                if !self.work.lock().background.push(peer) {
+                    return;
+                }
+            }
             Job::Finish(peer, answer) => self.work.lock().answers.push_back((peer, answer)),
         }
         out.request_handshake();

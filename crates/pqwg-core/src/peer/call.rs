@@ -60,6 +60,8 @@ pub enum Next {
     At(Moment),
     /// As soon as `run_handshake` gets to it.
     Queued,
+    /// At its turn in the background line.
+    Background,
 }
 
 #[derive(Default)]
@@ -76,6 +78,8 @@ pub struct Call {
     pub last_sent: Option<Moment>,
     /// A whole call went unanswered, and the peer has been silent since.
     pub gave_up: bool,
+    /// The background line holds this peer. That can outlast the call.
+    pub is_in_line: bool,
 }
 
 impl Call {
@@ -102,9 +106,8 @@ impl Call {
         early.copied().unwrap_or(REKEY_TIMEOUT)
     }
 
-    /// Whether the peer has ignored so many tries that it is probably offline.
-    pub fn seems_hopeless(&self) -> bool {
-        self.gave_up || self.tries > EARLY_RETRIES.len()
+    pub fn went_unanswered(&self) -> bool {
+        self.gave_up || self.tries > 0
     }
 
     /// Ends the call, and returns its attempts.
@@ -114,7 +117,11 @@ impl Call {
     }
 
     pub fn deadline(&self) -> Option<Moment> {
-        let retry = if let Next::At(retry) = self.next { Some(retry) } else { None };
-        earliest([retry, self.ends])
+        match self.next {
+            Next::At(retry) => earliest([Some(retry), self.ends]),
+            Next::Never | Next::Queued => self.ends,
+            // However long the line is, the call gets its turn.
+            Next::Background => None,
+        }
     }
 }

@@ -149,10 +149,9 @@ fn offline_peers_are_called_in_the_background_until_data_waits() {
     });
     net.apply(A, offline);
     net.dial(A, B, |config| config.persistent_keepalive = Some(seconds(25.0)));
-    net.run(17.0);
     net.log.clear();
-    net.run(10.0);
-    assert!(net.log.len() <= 2500, "{}", net.log.len());
+    net.run(15.0);
+    assert!((2500..=2750).contains(&net.log.len()), "{}", net.log.len());
 
     net.heal();
     net.send(A, B, b"urgent");

@@ -63,18 +63,17 @@ fn an_offline_peer_is_called_even_if_its_turn_is_further_off_than_a_call_lasts()
     network.lose(|_| true);
     network.configure(A, B, |peer| peer.persistent_keepalive = Some(seconds(25.0)));
     network.run(30.0);
+    // Other offline peers make the line two minutes long.
+    let other = network.add_host(key(Suite::WireGuard, 2));
+    network.configure(A, other, |_| {});
+    let device = &network.hosts[A].device;
+    let other = device.find_peer(network.fingerprint(other)).unwrap();
+    (0..30_000).for_each(|_| _ = device.work.lock().background.push(other.clone()));
+    network.run(6.0);
     network.heal();
-    network.hosts[B].frozen = true;
-    for second in 30..500 {
-        // Other offline peers keep the line two minutes long.
-        let (mut schedule, now) = (network.hosts[A].device.schedule.lock(), network.time);
-        while schedule.background_turn(now) < now + seconds(120.0) {}
-        drop(schedule);
-        if second == 100 {
-            network.thaw(B);
-        }
-        network.run(1.0);
-    }
+    network.run(100.0);
+    assert_eq!(network.completed(A), 0);
+    network.run(30.0);
     assert!(network.completed(A) > 0);
 }
 
