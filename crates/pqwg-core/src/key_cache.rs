@@ -25,6 +25,11 @@ impl KeyCache {
         self.keys.get(&(key.suite(), key.fingerprint())).cloned()
     }
 
+    /// Frees a removed peer's key. Its share of the capacity returns when it would have been oldest.
+    pub fn forget(&mut self, suite: Suite, fingerprint: Fingerprint) {
+        self.keys.remove(&(suite, fingerprint));
+    }
+
     /// A key without a KEM costs nothing to prepare, and is not kept.
     pub fn insert(&mut self, key: &PeerKey, remote: Arc<Remote>) {
         let Some(kem) = key.suite().row().to_responder else { return };

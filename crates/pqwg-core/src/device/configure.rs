@@ -224,6 +224,7 @@ impl Edit<'_> {
         locked.reset(None);
         locked.drop_held();
         (locked.state.key, locked.state.preshared_key) = (None, None);
+        self.device.work.lock().keys.forget(peer.suite, fingerprint);
         self.device.schedule.lock().move_peer(&peer, locked.state.scheduled.take(), None);
     }
 }

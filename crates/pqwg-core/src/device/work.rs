@@ -36,7 +36,7 @@ pub(super) struct Work {
     pub background: BackgroundLine<Arc<Peer>>,
     preparations: VecDeque<Preparation>,
     spare_ephemerals: [Option<Ephemeral>; SUITE_COUNT],
-    keys: KeyCache,
+    pub keys: KeyCache,
 }
 
 impl Work {

@@ -119,9 +119,14 @@ impl World {
             assert_eq!(self.nodes[node].deadline, None, "an idle device still has a timer");
             self.act(node, |device, _, _| while device.prepare() {});
             let Node { heap, ref keys, .. } = self.nodes[node];
-            // A spare ephemeral key in each suite, and for McEliece a spare ciphertext and two keys.
-            let spares = keys.keys().map(|suite| if suite.uses_mceliece() { 8 } else { 2 });
-            let spares: i64 = spares.sum();
+            // A spare ephemeral key in each suite. For each peer, its cached KEM key if it has one,
+            // and for McEliece a spare ciphertext.
+            let peers = self.links.iter().filter(|link| link.ends.contains(&node));
+            let cached = peers.map(|link| match link.suite.public_key_len() {
+                32 => 0,
+                _ => 3 + i64::from(link.suite.uses_mceliece()),
+            });
+            let spares = 4 * keys.len() as i64 + cached.sum::<i64>();
             self.boot(node);
             let extra = heap.blocks - self.nodes[node].heap.blocks - spares;
             assert!(extra <= TABLES, "memory did not return: {extra} blocks are left");
