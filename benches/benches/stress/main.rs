@@ -1,0 +1,11 @@
+//! A hub on a bad day: floods, an overfull link and absent peers.
+
+#[cfg(target_os = "linux")]
+mod linux;
+
+fn main() {
+    #[cfg(target_os = "linux")]
+    linux::main();
+    #[cfg(not(target_os = "linux"))]
+    eprintln!("This benchmark needs Linux's network namespaces.");
+}
