@@ -16,6 +16,7 @@ pub enum MlKem {
 type Encapsulate = dyn Fn(&[u8; 32]) -> Encapsulation + Send + Sync;
 /// Decapsulates. `None` only for a wrong length: a bad ciphertext yields an unrelated key.
 type Decapsulate = dyn Fn(&[u8]) -> Option<Secret> + Send + Sync;
+type KeyPair = (Vec<u8>, Box<Decapsulate>);
 
 pub struct PublicKey(Box<Encapsulate>);
 
@@ -27,7 +28,7 @@ pub struct SecretKey {
 
 /// The library has a module, with key types of its own, for each size and instruction set.
 struct Library {
-    keygen: fn(&[u8; 64]) -> (Vec<u8>, Box<Decapsulate>),
+    keygen: fn(&[u8; 64]) -> KeyPair,
     expand: fn(&[u8]) -> Option<Box<Encapsulate>>,
 }
 

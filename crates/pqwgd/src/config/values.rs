@@ -1,5 +1,6 @@
 //! The values of settings other than keys.
 
+use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
@@ -31,18 +32,31 @@ pub(super) fn add_addresses(list: &str, addresses: &mut Vec<Address>) -> Result<
     each_item(list, str::parse, |address| addresses.push(address))
 }
 
-/// Newer versions of wg take `+PREFIX`, which means the same here.
+/// Newer versions of wg take `+PREFIX`, which adds, and `-PREFIX`, which takes back an earlier one.
 pub(super) fn add_prefixes(list: &str, prefixes: &mut Vec<Prefix>) -> Result<(), Error> {
-    let parse = |item: &str| match item.starts_with('-') {
-        true => Err(Error::new("a prefix cannot start with `-`; list it in DisallowedIPs")),
-        false => item.strip_prefix('+').unwrap_or(item).parse::<Address>(),
+    let parse = |item: &str| {
+        let address = item.strip_prefix(['+', '-']).unwrap_or(item).parse::<Address>()?;
+        Ok((item.starts_with('-'), address.network()))
     };
-    each_item(list, parse, |address| prefixes.push(address.network()))
+    // Where each prefix was last taken back. One pass at the end keeps a long list linear.
+    let mut taken_back = HashMap::new();
+    each_item(list, parse, |(is_removal, prefix)| match is_removal {
+        true => _ = taken_back.insert(prefix, prefixes.len()),
+        false => prefixes.push(prefix),
+    })?;
+    if !taken_back.is_empty() {
+        let mut places = 0..;
+        prefixes.retain(|prefix| places.next() >= taken_back.get(prefix).copied());
+    }
+    Ok(())
 }
 
 pub(super) fn add_dns(list: &str, interface: &mut Interface) -> Result<(), Error> {
     for item in list.split(|c| c == ',' || is_blank(c)).filter(|item| !item.is_empty()) {
-        if let Ok(server) = item.parse::<IpAddr>() {
+        // A link-local server is on the tunnel's link, whatever its zone calls that.
+        let unzoned =
+            item.split_once('%').filter(|_| item.contains(':')).map_or(item, |parts| parts.0);
+        if let Ok(server) = unzoned.parse::<IpAddr>() {
             interface.dns_servers.push(server);
         } else if item == "~." || is_host_name(item.strip_prefix('~').unwrap_or(item)) {
             interface.dns_search.push(item.to_owned());

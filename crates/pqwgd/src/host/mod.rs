@@ -76,6 +76,7 @@ pub(crate) struct Host {
     journal: Journal,
     hooks: Hooks,
     resolver: Resolver,
+    link: String,
     stage: Stage,
 }
 
@@ -96,7 +97,8 @@ impl Host {
         hooks.finish_killed_run(&mut journal);
         let system = os::System::recover(name, &settings, &mut journal)?;
         let resolver = Resolver::new();
-        let host = Self { system, journal, hooks, resolver, stage: Stage::Starting };
+        let host =
+            Self { system, journal, hooks, resolver, link: name.into(), stage: Stage::Starting };
         host.resolver.set_bypass(host.system.bypass());
         host.hooks.pre_up()?;
         Ok(host)
@@ -123,6 +125,7 @@ impl Host {
     ) -> Result<Applied, Error> {
         self.system.attach(link)?;
         self.hooks.set_link(link);
+        self.link = link.into();
         self.update(config, endpoints)
     }
 
@@ -136,7 +139,8 @@ impl Host {
 
     /// Moves the host to `config`, all or nothing, and leaves alone what did not change.
     pub fn update(&mut self, config: &Config, endpoints: &[SocketAddr]) -> Result<Applied, Error> {
-        let settings = Settings::new(config);
+        let mut settings = Settings::new(config);
+        settings.dns.zone.clone_from(&self.link);
         let applied = self.system.apply(&settings, endpoints, &mut self.journal)?;
         self.resolver.set_bypass(self.system.bypass());
         self.resolver.set_tunnel_servers(&settings.dns.servers);

@@ -82,7 +82,7 @@ fn peel(file: &[u8]) -> Option<(Block, Option<Vec<u8>>)> {
 /// The settings as resolv.conf and resolvconf spell them.
 pub(super) fn lines(dns: &Dns) -> String {
     let mut text: String =
-        dns.servers.iter().map(|server| format!("nameserver {server}\n")).collect();
+        dns.zoned_servers().map(|server| format!("nameserver {server}\n")).collect();
     if !dns.search.is_empty() {
         text += &format!("search {}\n", dns.search.join(" "));
     }
@@ -173,7 +173,17 @@ mod tests {
     use super::*;
 
     fn dns(server: &str) -> Dns {
-        Dns { servers: vec![server.parse().unwrap()], search: vec!["corp.test".into()] }
+        Dns {
+            servers: vec![server.parse().unwrap()],
+            search: vec!["corp.test".into()],
+            ..Dns::default()
+        }
+    }
+
+    #[test]
+    fn a_link_local_server_is_written_with_its_link() {
+        let dns = Dns { zone: "wg0".into(), ..dns("fe80::1") };
+        assert_eq!(lines(&dns), "nameserver fe80::1%wg0\nsearch corp.test\n");
     }
 
     fn visible(path: &Path) -> Dns {

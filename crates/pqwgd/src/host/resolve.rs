@@ -99,7 +99,7 @@ impl Aim {
                 servers.push(*server);
             }
         }
-        Dns { servers, search: now.search }
+        Dns { servers, ..now }
     }
 
     /// Asks for both families at once, and settles for one if the other's answer is lost.
@@ -191,7 +191,7 @@ mod tests {
     #[test]
     fn the_tunnels_own_servers_are_not_asked_from_outside() {
         let [ours, old, new] = [1, 2, 3].map(|last| IpAddr::from([192, 0, 2, last]));
-        let dns = |servers: &[IpAddr]| Dns { servers: servers.to_vec(), search: Vec::new() };
+        let dns = |servers: &[IpAddr]| Dns { servers: servers.to_vec(), ..Dns::default() };
         let aim = Aim { bypass: None, tunnel_servers: vec![ours], found: dns(&[old]) };
         assert_eq!(aim.outside(dns(&[ours, new, old])).servers, [new, old]);
         assert_eq!(aim.outside(dns(&[ours])).servers, [old]);

@@ -17,12 +17,22 @@ const OVERHEAD: u32 = 80;
 pub(super) struct Dns {
     pub servers: Vec<IpAddr>,
     pub search: Vec<String>,
+    /// The link that link-local servers are on.
+    pub zone: String,
 }
 
 impl Dns {
     /// As in wg-quick, search domains alone change nothing.
     pub fn is_set(&self) -> bool {
         !self.servers.is_empty()
+    }
+
+    /// The servers as text, for whoever does not know which link they belong to.
+    pub fn zoned_servers(&self) -> impl Iterator<Item = String> {
+        self.servers.iter().map(|server| match server {
+            IpAddr::V6(v6) if v6.is_unicast_link_local() => format!("{v6}%{}", self.zone),
+            _ => server.to_string(),
+        })
     }
 }
 
@@ -52,6 +62,7 @@ impl Settings {
         Self {
             addresses: interface.addresses.clone(),
             dns: Dns {
+                zone: String::new(),
                 servers: interface.dns_servers.clone(),
                 search: interface
                     .dns_search

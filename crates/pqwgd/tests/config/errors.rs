@@ -61,7 +61,6 @@ fn bad_peer_lines() {
         ("Endpoint = vpn.example.com", "has no port"),
         ("Endpoint = vpn.example.com:70000", "not a port"),
         ("AllowedIPs = 10.0.0.0/8; 10.1.0.0/16", "bad prefix length"),
-        ("AllowedIPs = -10.0.0.0/8", "DisallowedIPs"),
         ("PersistentKeepalive = 65536", "0 to 65535"),
         ("Address = 10.0.0.1", "belongs under [Interface]"),
     ] {

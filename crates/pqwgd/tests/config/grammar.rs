@@ -38,6 +38,16 @@ fn the_last_scalar_wins_and_lists_accumulate_across_reopened_sections() {
 }
 
 #[test]
+fn a_minus_takes_a_prefix_back_and_a_name_server_may_have_a_zone() {
+    let config = parse(
+        "[Interface]\nPrivateKey=<private>\nDNS=fe80::1%wg0\n[Peer]\nPublicKey=<public>
+         AllowedIPs=10.1.0.0/16,10.2.0.0/16\nAllowedIPs=-10.1.0.0/16,-10.3.0.0/16,10.3.0.0/16",
+    );
+    assert!(config.to_string().ends_with("AllowedIPs = 10.2.0.0/16, 10.3.0.0/16\n"));
+    assert!(config.to_string().contains("DNS = fe80::1\n"));
+}
+
+#[test]
 fn white_space_is_dropped_anywhere_as_wg_drops_it() {
     let key = fill("<private>");
     let spaced = format!(
