@@ -7,13 +7,20 @@ use super::{BLOCK_LEN, IV, SIGMA, State};
 
 #[target_feature(enable = "avx2")]
 pub(super) fn compress(state: &mut State, block: &[u8; BLOCK_LEN]) {
-    compress_two([&mut state.clone(), state], [block; 2]);
+    let rows = next_words([state; 2], [block; 2]);
+    store(state, rows.map(|row| _mm256_castsi256_si128(row)));
 }
 
 #[target_feature(enable = "avx2")]
-#[inline(never)]
-pub(super) fn compress_two(states: [&mut State; 2], blocks: [&[u8; BLOCK_LEN]; 2]) {
-    let [low, high] = states;
+pub(super) fn compress_two([low, high]: [&mut State; 2], blocks: [&[u8; BLOCK_LEN]; 2]) {
+    let rows = next_words([low, high], blocks);
+    store(low, rows.map(|row| _mm256_castsi256_si128(row)));
+    store(high, rows.map(|row| _mm256_extracti128_si256::<1>(row)));
+}
+
+#[target_feature(enable = "avx2")]
+#[inline]
+fn next_words([low, high]: [&State; 2], blocks: [&[u8; BLOCK_LEN]; 2]) -> [__m256i; 2] {
     let start = [0, 4].map(|at| load(&low.words[at..], &high.words[at..]));
     let message = [0, 16, 32, 48].map(|at| load(&blocks[0][at..], &blocks[1][at..]));
     // Hidden, or the compiler turns one byte shuffle into two slower ones.
@@ -55,12 +62,7 @@ pub(super) fn compress_two(states: [&mut State; 2], blocks: [&[u8; BLOCK_LEN]; 2
     }
     rounds!(0 1 2 3 4 5 6 7 8 9);
 
-    for row in 0..2 {
-        let result = _mm256_xor_si256(start[row], _mm256_xor_si256(rows[row], rows[row + 2]));
-        let (low, high) = (&mut low.words[4 * row..][..4], &mut high.words[4 * row..][..4]);
-        // SAFETY: each slice has 16 bytes, and the store needs no alignment.
-        unsafe { _mm256_storeu2_m128i(high.as_mut_ptr().cast(), low.as_mut_ptr().cast(), result) };
-    }
+    [0, 1].map(|row| _mm256_xor_si256(start[row], _mm256_xor_si256(rows[row], rows[row + 2])))
 }
 
 /// Byte orders that rotate each word right by 16 and by 8.
@@ -85,6 +87,12 @@ fn load<Word: Copy + Into<u32>>(low: &[Word], high: &[Word]) -> __m256i {
     assert!(size_of_val(low) >= 16 && size_of_val(high) >= 16);
     // SAFETY: each slice has 16 bytes of integers, and the load needs no alignment.
     unsafe { _mm256_loadu2_m128i(high.as_ptr().cast(), low.as_ptr().cast()) }
+}
+
+#[inline]
+fn store(state: &mut State, rows: [__m128i; 2]) {
+    // SAFETY: both types are 32 bytes of integers.
+    state.words = unsafe { std::mem::transmute::<[__m128i; 2], [u32; 8]>(rows) };
 }
 
 /// Half of the mixing function, on all four columns.

@@ -21,8 +21,6 @@ mod portable;
 #[cfg(test)]
 mod tests;
 
-use zeroize::Zeroize;
-
 const BLOCK_LEN: usize = 64;
 
 const IV: [u32; 8] = [
@@ -76,7 +74,7 @@ impl Hmac {
         // BLAKE2s marks its last block, and that of an empty message is the pad.
         let inner =
             if is_empty(parts) { hash(&[&self.inner_pad]) } else { self.keyed[0].finish(parts) };
-        self.keyed[1].finish(&[&inner])
+        self.outer_hash(&inner)
     }
 
     /// The [`tag`](Self::tag) of one message and the [`hash`] of another, in the time of the longer.
@@ -91,14 +89,24 @@ impl Hmac {
             other.advance();
             compress_two([&mut inner.state, &mut other.state], [&inner.block, &other.block]);
         }
-        (self.keyed[1].finish(&[&inner.finish()]), other.finish())
+        (self.outer_hash(&inner.finish()), other.finish())
+    }
+
+    #[inline]
+    fn outer_hash(&self, inner: &[u8; 32]) -> [u8; 32] {
+        let mut state =
+            State { len: (BLOCK_LEN + inner.len()) as u64, last: true, ..self.keyed[1] };
+        compress(&mut state, &padded(inner, 0));
+        state.digest()
     }
 }
 
 impl Drop for Hmac {
     fn drop(&mut self) {
-        self.inner_pad.zeroize();
-        self.keyed.iter_mut().for_each(|state| state.words.zeroize());
+        // Whole words at a time: a handshake makes dozens of these.
+        self.inner_pad = [0; BLOCK_LEN];
+        self.keyed.iter_mut().for_each(|state| state.words = [0; 8]);
+        zeroize::optimization_barrier(self);
     }
 }
 
@@ -113,7 +121,8 @@ fn is_empty(parts: &[&[u8]]) -> bool {
 }
 
 /// A block of `pad` bytes, with `key` XORed into its start.
-fn padded(key: &[u8], pad: u8) -> [u8; BLOCK_LEN] {
+#[inline]
+fn padded<const LEN: usize>(key: &[u8; LEN], pad: u8) -> [u8; BLOCK_LEN] {
     let mut block = [pad; BLOCK_LEN];
     block.iter_mut().zip(key).for_each(|(padded, byte)| *padded ^= byte);
     block
@@ -137,6 +146,12 @@ impl State {
 
     fn finish(self, parts: &[&[u8]]) -> [u8; 32] {
         Stream::new(self, parts).finish()
+    }
+
+    fn digest(&self) -> [u8; 32] {
+        let mut digest = [0; 32];
+        digest.copy_from_slice(self.words.map(u32::to_le_bytes).as_flattened());
+        digest
     }
 
     /// The last four words of the compression's working state.
@@ -188,9 +203,7 @@ impl<'a> Stream<'a> {
             self.advance();
             compress(&mut self.state, &self.block);
         }
-        let mut digest = [0; 32];
-        digest.copy_from_slice(self.state.words.map(u32::to_le_bytes).as_flattened());
-        digest
+        self.state.digest()
     }
 }
 

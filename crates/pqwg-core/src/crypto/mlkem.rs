@@ -4,7 +4,7 @@
 
 use zeroize::Zeroizing;
 
-use super::{Secret, kem::Encapsulation};
+use super::{Secret, kem::Encapsulation, wiping};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MlKem {
@@ -102,7 +102,7 @@ impl MlKem {
     }
 
     pub fn keygen(self, coins: &[u8; 64]) -> (Vec<u8>, SecretKey) {
-        let (public, expanded) = with_room(|| (self.library().keygen)(coins));
+        let (public, expanded) = with_secrets(|| (self.library().keygen)(coins));
         (
             public,
             SecretKey { size: self, coins: Box::new((*coins).into()), expanded: Some(expanded) },
@@ -129,7 +129,7 @@ impl MlKem {
 
 impl PublicKey {
     pub fn encapsulate(&self, coins: &[u8; 32]) -> Encapsulation {
-        with_room(|| self.0(coins))
+        with_secrets(|| self.0(coins))
     }
 }
 
@@ -141,11 +141,16 @@ impl SecretKey {
 
     /// `None` only for a wrong length.
     pub fn decapsulate(&self, ciphertext: &[u8]) -> Option<Secret> {
-        with_room(|| match &self.expanded {
+        with_secrets(|| match &self.expanded {
             Some(expanded) => expanded(ciphertext),
             None => (self.size.library().keygen)(&self.coins).1(ciphertext),
         })
     }
+}
+
+/// The library wipes nothing. Optimised, its largest frame is 26 KiB.
+fn with_secrets<T>(work: impl FnOnce() -> T) -> T {
+    with_room(|| wiping::<{ 64 << 10 }, T>(work))
 }
 
 /// Unoptimised, the library's frames overflow a small stack, so a debug build lends it a large one.

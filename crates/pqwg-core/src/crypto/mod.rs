@@ -14,21 +14,24 @@ pub type Secret = Zeroizing<[u8; 32]>;
 /// Runs `work`, then overwrites the stack that it used.
 ///
 /// `Zeroizing` cannot reach the copies that moves, register spills and libraries leave behind.
+/// The KEMs go much deeper than the rest of a handshake, and each wipes after itself.
 pub fn with_stack_wiped<T>(work: impl FnOnce() -> T) -> T {
-    /// Deeper than an optimised handshake goes, and well within a small thread's stack.
-    const DEPTH: usize = 64 * 1024;
+    const DEPTH: usize = if cfg!(debug_assertions) { 64 << 10 } else { 16 << 10 };
+    wiping::<DEPTH, T>(work)
+}
 
+fn wiping<const DEPTH: usize, T>(work: impl FnOnce() -> T) -> T {
     #[inline(never)]
     fn below<T>(work: impl FnOnce() -> T) -> T {
         work()
     }
 
     #[inline(never)]
-    fn wipe() {
+    fn wipe<const DEPTH: usize>() {
         std::hint::black_box(&mut [0u8; DEPTH]);
     }
 
     let result = below(work);
-    wipe();
+    wipe::<DEPTH>();
     result
 }
