@@ -1,12 +1,12 @@
+use crate::rivals::daemons::Daemon;
+use crate::rivals::wire::{
+    self, Contender, Family, Handshake, OpenVpn, Outcome, Rosenpass, StrongSwan, WireGuard,
+};
 use pqwg_benches::chart::{Bar, Chart, Panel};
-use pqwg_benches::daemons::Daemon;
 use pqwg_benches::machine;
 use pqwg_benches::options::Options;
 use pqwg_benches::report::Report;
 use pqwg_benches::stats::{Samples, figure};
-use pqwg_benches::wire::{
-    self, Contender, Family, Handshake, OpenVpn, Outcome, Rosenpass, StrongSwan, WireGuard,
-};
 use pqwg_core::Suite;
 
 #[derive(Clone, Copy)]

@@ -5,8 +5,8 @@ use std::net::Ipv4Addr;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use pqwg_benches::daemons::{Daemon, Tunnel, peak_mebibytes};
-use pqwg_benches::wire::Family;
+use crate::rivals::daemons::{Daemon, Tunnel, peak_mebibytes};
+use crate::rivals::wire::Family;
 use pqwg_core::{Fingerprint, PublicKey, Suite};
 use pqwg_tests::{Conf, Crowd, Host, Keys, PATIENCE, Pair, Process, pqwgd_path, wait_until};
 

@@ -1,4 +1,4 @@
-use pqwg_benches::daemons::Daemon;
+use crate::rivals::daemons::Daemon;
 use pqwg_benches::machine;
 use pqwg_benches::options::Options;
 use pqwg_benches::report::Bound::{self, AtLeast, AtMost};

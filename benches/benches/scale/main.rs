@@ -4,6 +4,9 @@
 mod hubs;
 #[cfg(target_os = "linux")]
 mod linux;
+#[cfg(target_os = "linux")]
+#[path = "../rivals/mod.rs"]
+mod rivals;
 
 fn main() {
     #[cfg(target_os = "linux")]

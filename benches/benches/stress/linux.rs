@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
-use pqwg_benches::daemons::Daemon;
+use crate::rivals::daemons::Daemon;
 use pqwg_benches::machine;
 use pqwg_benches::report::Report;
 use pqwg_core::{Change, Device, Now, Output, PeerConfig, PrivateKey, PublicKey, Suite};

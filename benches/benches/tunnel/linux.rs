@@ -1,11 +1,11 @@
+use crate::rivals::daemons::{Daemon, Tunnel, peak_mebibytes, require};
+use crate::rivals::wire::{self, Contender, Family, Outcome, WireGuard};
 use pqwg_benches::chart::{Bar, Chart, Panel};
-use pqwg_benches::daemons::{Daemon, Tunnel, peak_mebibytes, require};
 use pqwg_benches::machine;
 use pqwg_benches::options::Options;
 use pqwg_benches::report::Bound::{AtLeast, AtMost};
 use pqwg_benches::report::{Report, Target};
 use pqwg_benches::stats::{Samples, figure};
-use pqwg_benches::wire::{self, Contender, Family, Outcome, WireGuard};
 use pqwg_core::Suite;
 
 const OURS: Daemon = Daemon::Pqwgd(Suite::Pqwg);

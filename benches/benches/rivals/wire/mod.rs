@@ -17,7 +17,7 @@ pub use rosenpass::Rosenpass;
 pub use strongswan::StrongSwan;
 pub use wireguard::WireGuard;
 
-use crate::stats::Samples;
+use pqwg_benches::stats::Samples;
 
 /// A handshake that takes longer has failed. No contender has retried by then.
 const LIMIT: Duration = Duration::from_millis(450);

@@ -8,9 +8,9 @@ use std::process::{Command, exit};
 use pqwg_core::Suite;
 use pqwg_tests::{Host, Pair, Process, pqwgd_path, wireguard_go_path};
 
-use crate::machine::{first_words, output};
-use crate::report::workspace;
-use crate::wire::Family;
+use crate::rivals::wire::Family;
+use pqwg_benches::machine::{first_words, output};
+use pqwg_benches::report::workspace;
 
 /// A userspace WireGuard.
 #[derive(Clone, Copy, PartialEq)]

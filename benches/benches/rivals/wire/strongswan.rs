@@ -8,8 +8,8 @@ use std::time::SystemTime;
 use pqwg_tests::{Host, PATIENCE, Pair, Process, wait_until};
 
 use super::{Cable, Contender, Family, Handshake, last_from_server, make_certificate};
-use crate::daemons::require;
-use crate::machine::first_words;
+use crate::rivals::daemons::require;
+use pqwg_benches::machine::first_words;
 
 const CHARON: &str = "/usr/lib/ipsec/charon";
 

@@ -9,7 +9,7 @@ use base64ct::{Base64, Encoding};
 use pqwg_tests::{Capture, Host, Keys, Packet};
 
 use super::{Cable, Contender, Family, Handshake, LIMIT};
-use crate::daemons::{Daemon, Tunnel};
+use crate::rivals::daemons::{Daemon, Tunnel};
 
 const PROBE_ADDRESS: &str = "10.0.0.1:9";
 const PROBE_PORT: u16 = 9;

@@ -7,8 +7,8 @@ use std::os::unix::net::UnixStream;
 use pqwg_tests::{Host, PATIENCE, Packet, Pair, Process, wait_for};
 
 use super::{Cable, Contender, Family, Handshake, last_from_client, make_certificate};
-use crate::daemons::require;
-use crate::machine::first_words;
+use crate::rivals::daemons::require;
+use pqwg_benches::machine::first_words;
 
 const CONTROL: u8 = 4;
 const ACK: u8 = 5;
