@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use super::dns_query::Query;
 use super::settings::Dns;
 use super::{os, resolv_conf};
+use crate::datapath::ThreadHook;
 
 /// Where systemd-resolved lists the servers behind its stub on loopback.
 const RESOLVED_UPSTREAM: &str = "/run/systemd/resolve/resolv.conf";
@@ -32,11 +33,18 @@ struct Aim {
     tunnel_servers: Vec<IpAddr>,
     /// The host's settings before ours, which resolvconf may hide later.
     found: Dns,
+    thread_hook: Option<ThreadHook>,
 }
 
 impl Resolver {
     pub(super) fn new() -> Self {
         Self(Arc::new(Mutex::new(Aim { found: host_dns(), ..Aim::default() })))
+    }
+
+    /// Name servers' answers are network input, so `hook` confines the thread that parses them.
+    pub fn confined_by(self, hook: Option<ThreadHook>) -> Self {
+        self.0.lock().thread_hook = hook;
+        self
     }
 
     pub(super) fn set_bypass(&self, bypass: Option<u32>) {
@@ -119,9 +127,11 @@ impl Aim {
                 .set_read_timeout(Some(deadline.saturating_duration_since(Instant::now())))
                 .and_then(|()| socket.recv(&mut buffer));
             match received {
-                Ok(length) => queries.retain(|query| {
-                    query.answer(&buffer[..length]).map(|ips| found.extend(ips)).is_none()
-                }),
+                Ok(length) => self.confined(|| {
+                    queries.retain(|query| {
+                        query.answer(&buffer[..length]).map(|ips| found.extend(ips)).is_none()
+                    });
+                })?,
                 Err(error) if found.is_empty() => return Err(error),
                 Err(_) => break,
             }
@@ -129,6 +139,18 @@ impl Aim {
         // A stable order, so that a round-robin record does not look like a change.
         found.sort_unstable();
         Ok(found)
+    }
+
+    /// Confinement is for good, so `parse` gets a thread of its own.
+    fn confined(&self, parse: impl FnOnce() + Send) -> io::Result<()> {
+        let hook = || self.thread_hook.as_ref().map_or(Ok(()), |hook| hook());
+        std::thread::scope(|scope| {
+            let thread =
+                std::thread::Builder::new().spawn_scoped(scope, || hook().map(|()| parse()))?;
+            thread
+                .join()
+                .map_err(|_| io::Error::other("parsing a name server's answer panicked"))?
+        })
     }
 
     /// Fails if there is no route to `address` around the tunnel.
@@ -172,6 +194,23 @@ fn in_hosts_file(text: &str, host: &str) -> Vec<IpAddr> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_answer_is_parsed_only_on_a_thread_that_the_hook_has_confined() {
+        thread_local!(static CONFINED: std::cell::Cell<bool> = false.into());
+        let with_hook = |hook: ThreadHook| Aim { thread_hook: Some(hook), ..Aim::default() };
+        let confining = with_hook(Arc::new(|| {
+            CONFINED.set(true);
+            Ok(())
+        }));
+        let mut was_confined = false;
+        confining.confined(|| was_confined = CONFINED.get()).unwrap();
+        assert!(was_confined && !CONFINED.get());
+
+        let failing = with_hook(Arc::new(|| Err(io::ErrorKind::PermissionDenied.into())));
+        let error = failing.confined(|| unreachable!()).unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::PermissionDenied);
+    }
 
     #[test]
     fn the_hosts_file_matches_whole_names_outside_comments() {

@@ -129,6 +129,8 @@ fn open(builder: Builder, link: Option<Link>, runtime: Handle) -> Result<(Open, 
     let (datapath, notices) =
         Datapath::start(roster.device.clone(), link, options).map_err(Error::Network)?;
 
+    let resolver = host.as_ref().map_or_else(Resolver::default, Host::resolver);
+    let names = Names::new(resolver.confined_by(thread_hook.clone()));
     let identity = socket_file.as_ref().map(SocketFile::identity);
     let editor = Editor { has_socket: control.is_some(), socket_file, ..Editor::default() };
     let open = Open(Arc::new(Engine {
@@ -140,7 +142,7 @@ fn open(builder: Builder, link: Option<Link>, runtime: Handle) -> Result<(Open, 
         runtime,
         port: datapath.port().into(),
         mtu: DEFAULT_MTU.into(),
-        names: Names::new(host.as_ref().map_or_else(Resolver::default, Host::resolver)),
+        names,
         memory,
         endpoint_moved: Notify::new(),
         mark_set: Notify::new(),
