@@ -231,7 +231,7 @@ mod tests {
     fn the_tunnels_own_servers_are_not_asked_from_outside() {
         let [ours, old, new] = [1, 2, 3].map(|last| IpAddr::from([192, 0, 2, last]));
         let dns = |servers: &[IpAddr]| Dns { servers: servers.to_vec(), ..Dns::default() };
-        let aim = Aim { bypass: None, tunnel_servers: vec![ours], found: dns(&[old]) };
+        let aim = Aim { tunnel_servers: vec![ours], found: dns(&[old]), ..Aim::default() };
         assert_eq!(aim.outside(dns(&[ours, new, old])).servers, [new, old]);
         assert_eq!(aim.outside(dns(&[ours])).servers, [old]);
     }
