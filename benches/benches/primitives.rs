@@ -8,7 +8,7 @@ use aws_lc_rs::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
 use aws_lc_rs::agreement::{PrivateKey, UnparsedPublicKey, X25519, agree};
 use blake2::{Blake2s256, Digest};
 use criterion::{Criterion, SamplingMode};
-use pqwg_aead::{Key, Packet, TAG_LEN};
+use pqwg_aead::{Key, Packet, TAG_LEN, blake2s};
 use pqwg_benches::machine;
 use pqwg_benches::options::criterion_measures;
 use pqwg_benches::report::Report;
@@ -227,7 +227,12 @@ fn classical(bench: &mut Bench) {
     bench.operation("x25519", "agree", || {
         time(|| agree(&ours, UnparsedPublicKey::new(&X25519, &theirs), (), |shared| Ok(shared[0])))
     });
-    bench.operation("blake2s", "of 1,024 bytes", || {
-        time(|| Blake2s256::digest(black_box([0; 1024])))
+    let message: &[u8] = black_box(&[0; 1024]);
+    bench.operation("blake2s", "of 1,024 bytes", || time(|| blake2s::hash(&[black_box(message)])));
+    bench.operation("blake2s", "of 1,024 bytes, and their HMAC", || {
+        time(|| blake2s::Hmac::new(&[1; 32]).tag_and_hash(&[black_box(message)], &[message]))
+    });
+    bench.operation("blake2 crate", "of 1,024 bytes", || {
+        time(|| Blake2s256::digest(black_box(message)))
     });
 }
