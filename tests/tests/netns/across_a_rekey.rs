@@ -43,8 +43,10 @@ fn no_packet_is_lost() {
 fn cross_a_rekey(pair: &Pair, message_sizes: &[usize]) {
     let capture = pair.a.capture("eth0");
     pair.b.wait_for_ping("10.0.0.1");
+    // The rekey counts from the last handshake, which need not be the first.
+    thread::sleep(QUIET / 2);
     let opening = capture.udp(51820);
-    let connected = opening.iter().find(|packet| packet.payload[0] == TRANSPORT).unwrap().time;
+    let connected = opening.iter().rfind(|packet| packet.payload[0] != TRANSPORT).unwrap().time;
     thread::sleep((connected + QUIET).duration_since(SystemTime::now()).unwrap_or_default());
 
     let pingers = [Pinger::start(&pair.b, "10.0.0.1"), Pinger::start(&pair.a, "fd00::2")];
