@@ -12,7 +12,7 @@ mod probe;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::time::Duration;
 
 use pqwg_core::Fingerprint;
@@ -52,7 +52,8 @@ pub(super) struct Backlogs {
     unnumbered: Option<Sample>,
     newest_id: u32,
     queued: VecDeque<(Timestamp, Sample)>,
-    probe: Probe,
+    /// By [`Backlog::uplink`].
+    probes: BTreeMap<u32, Probe>,
 }
 
 /// A message whose first datagram the kernel was asked to stamp.
@@ -67,6 +68,8 @@ struct Sample {
 /// One peer's part of a queue.
 #[derive(Default)]
 struct Backlog {
+    /// The interface on which the peer was last heard. Peers that share it share a queue.
+    uplink: u32,
     sent: u64,
     offered_at: Duration,
     /// The position and time of the latest sample.
@@ -95,7 +98,7 @@ impl Backlogs {
             unnumbered: None,
             newest_id: u32::MAX,
             queued: VecDeque::with_capacity(MAX_SAMPLES),
-            probe: Probe::default(),
+            probes: BTreeMap::new(),
         }
     }
 
@@ -112,8 +115,11 @@ impl Backlogs {
             return [head, tail];
         }
         let backlog = self.peers.entry(peer).or_default();
+        if message.path.interface != 0 {
+            backlog.uplink = message.path.interface;
+        }
 
-        let room = backlog.room(&self.probe, now).map(|room| room.next_multiple_of(size));
+        let room = backlog.room(&self.probes, now).map(|room| room.next_multiple_of(size));
         if let Some(room) = room.filter(|&room| room < message.data.len()) {
             head.data = &message.data[..room];
             let short_last = message.data.chunks_exact(size).remainder();
@@ -139,6 +145,8 @@ impl Backlogs {
         if now >= self.next_purge {
             self.next_purge = now + LIFETIME;
             self.peers.retain(|_, backlog| now < backlog.offered_at + LIFETIME);
+            let uplinks: HashSet<u32> = self.peers.values().map(|peer| peer.uplink).collect();
+            self.probes.retain(|uplink, _| uplinks.contains(uplink));
         }
         self.peers.len() < MAX_PEERS || self.peers.contains_key(&peer)
     }
@@ -163,7 +171,8 @@ impl Backlogs {
                     && sample.sent_at + delay <= now
                     && let Some(backlog) = self.peers.get_mut(&sample.peer)
                 {
-                    backlog.note_departure(sample, delay, &mut self.probe);
+                    let probe = self.probes.entry(backlog.uplink).or_default();
+                    backlog.note_departure(sample, delay, probe);
                 }
             }
         }
@@ -172,8 +181,9 @@ impl Backlogs {
 
 impl Backlog {
     /// How many more bytes may be queued, if there is a limit.
-    fn room(&mut self, probe: &Probe, now: Duration) -> Option<usize> {
-        let rate = self.rate.filter(|_| now < self.expiry && !probe.lifts_limits(now))?;
+    fn room(&mut self, probes: &BTreeMap<u32, Probe>, now: Duration) -> Option<usize> {
+        let rate = self.rate.filter(|_| now < self.expiry)?;
+        let probe = probes.get(&self.uplink).filter(|probe| !probe.lifts_limits(now))?;
         let drained = rate * now.saturating_sub(self.estimated_at).as_secs_f64();
         self.queued = (self.queued - drained).max(0.0);
         self.estimated_at = self.estimated_at.max(now);

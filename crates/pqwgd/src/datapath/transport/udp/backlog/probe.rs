@@ -1,7 +1,7 @@
-//! Finds out whose queue it is.
+//! Finds out whose queue it is, for one uplink.
 //!
 //! Other programs may keep the queue full, and a limit that aims at a short wait would then starve
-//! the tunnel. So when no datagram has passed quickly for a while, all limited peers hold back until
+//! the tunnel. So when no datagram has passed quickly for a while, its limited peers hold back until
 //! their own have left. If the next one still waits, the limits are lifted for a time.
 
 use std::time::Duration;

@@ -105,7 +105,8 @@ impl Simulation {
     }
 
     fn send(&mut self, index: usize) {
-        let (flow, message) = (&mut self.flows[index], message(index as u8, 4 * DATAGRAM));
+        let (flow, mut message) = (&mut self.flows[index], message(index as u8, 4 * DATAGRAM));
+        message.path.interface = 1 + flow.interface as u32;
         let [head, _] = self.backlogs.admit(message, self.now);
         flow.credit -= message.data.len() as f64;
         flow.offered += message.data.len() as f64;
@@ -183,6 +184,19 @@ fn a_queue_that_others_fill_does_not_starve_the_tunnel_and_is_short_once_they_st
         (0..5).for_each(|_| simulation.run());
         simulation.flows[0].assert_gets(100.0);
     }
+}
+
+#[test]
+fn a_crowded_uplink_and_a_busy_one_are_judged_apart() {
+    let mut simulation = Simulation::new(&[Some(20.0), Some(20.0)], &[(0, 8.0), (1, 30.0)]);
+    simulation.interfaces[0].crowded_to = Duration::from_millis(200);
+    simulation.run();
+    let shares = [(); 10].map(|()| {
+        simulation.run();
+        simulation.flows[1].assert_gets(20.0);
+        simulation.flows[0].admitted / simulation.flows[0].offered
+    });
+    assert!(shares.iter().sum::<f64>() > 8.5, "{shares:?}");
 }
 
 #[test]
