@@ -10,7 +10,7 @@ use pqwg_tests::rivals::daemons::{Daemon, Tunnel, peak_mebibytes};
 use pqwg_tests::rivals::wire::Family;
 use pqwg_tests::{Conf, Crowd, Host, Keys, PATIENCE, Pair, Process, pqwgd_path, wait_until};
 
-const HUB: &str = "192.0.2.1:51820";
+pub const HUB: &str = "192.0.2.1:51820";
 
 /// Time for a daemon to finish what follows a start or a handshake, such as writing its state.
 const SETTLE: Duration = Duration::from_secs(1);
@@ -32,7 +32,7 @@ pub struct Served {
     pub peak_megabytes: f64,
 }
 
-fn hub_conf(keys: &Keys) -> Conf {
+pub fn hub_conf(keys: &Keys) -> Conf {
     Conf::new(keys).set("Address", "10.0.0.1/8").set("ListenPort", 51820)
 }
 

@@ -23,7 +23,7 @@ struct Results {
 
 pub fn main() {
     let options = Options::parse(
-        &["idle", "growth", "mceliece", "restart", "wireguard-go", "changes"],
+        &["idle", "growth", "mceliece", "restart", "wireguard-go", "changes", "rotation"],
         &[
             ("--keys-read", 1000, "of the 10,000 McEliece peers; each takes 0.7 MB of disk"),
             ("--mceliece-clients", 100, "whose keys are made first, which is slow"),
@@ -32,6 +32,9 @@ pub fn main() {
     let mut versions = vec![HYBRID.provide()];
     if options.wants("changes") {
         crate::changes::report(&versions);
+    }
+    if options.wants("rotation") {
+        crate::rotation::report(CROWD, &versions);
     }
     let rival = options.wants("wireguard-go").then_some(Daemon::WireguardGo);
     versions.extend(rival.map(Daemon::provide));

@@ -6,6 +6,8 @@ mod changes;
 mod hubs;
 #[cfg(target_os = "linux")]
 mod linux;
+#[cfg(target_os = "linux")]
+mod rotation;
 
 fn main() {
     #[cfg(target_os = "linux")]

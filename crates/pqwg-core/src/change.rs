@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::{fmt, time::Duration};
 
-use crate::{Fingerprint, PeerKey, Prefix, PresharedKey, PrivateKey, Suite};
+use crate::{Fingerprint, Invitation, PeerKey, PeerKeys, Prefix, PresharedKey, PrivateKey, Suite};
 
 /// A peer's settings.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,6 +23,17 @@ pub struct PeerConfig {
     /// Ends its sessions and refuses new ones. It keeps its allowed IPs, so no other peer gets its
     /// packets, and its last timestamp, so its old handshakes can't be replayed later.
     pub disabled: bool,
+    /// See [`PeerKeys::own_key`].
+    pub own_key: Option<Fingerprint>,
+    /// See [`PeerKeys::next_key`].
+    pub next_key: Option<PeerKey>,
+    /// See [`PeerKeys::next_own_key`].
+    pub next_own_key: Option<Fingerprint>,
+    /// Whether our owner has said where to reach it, as a client's has of its hub. Only such a peer
+    /// can have us make a key, and is told that we take key updates.
+    pub has_fixed_endpoint: bool,
+    /// Lets whoever holds a token give this peer its key.
+    pub invitation: Option<Box<Invitation>>,
 }
 
 impl PeerConfig {
@@ -35,7 +46,26 @@ impl PeerConfig {
             allowed_ips: Vec::new(),
             persistent_keepalive: None,
             disabled: false,
+            own_key: None,
+            next_key: None,
+            next_own_key: None,
+            has_fixed_endpoint: false,
+            invitation: None,
         }
+    }
+
+    /// The four settings that a change of keys can alter.
+    pub fn keys(&self) -> PeerKeys {
+        let PeerConfig { own_key, next_own_key, .. } = *self;
+        PeerKeys { key: self.key.clone(), own_key, next_key: self.next_key.clone(), next_own_key }
+    }
+
+    /// Replaces those four.
+    pub fn set_keys(&mut self, keys: PeerKeys) {
+        self.key = keys.key;
+        self.own_key = keys.own_key;
+        self.next_key = keys.next_key;
+        self.next_own_key = keys.next_own_key;
     }
 }
 
@@ -61,8 +91,12 @@ pub struct Change {
 pub(crate) enum Step {
     SetPrivateKey(PrivateKey),
     RemovePrivateKey(Suite),
+    SetOldPrivateKeys(Vec<PrivateKey>),
+    SetKeyUpdates(bool),
+    SetUpgrade(Option<Suite>),
     SetMtu(u16),
     SetPeer(PeerConfig),
+    SetPeerKeys(Fingerprint, PeerKeys),
     RemovePeer(Fingerprint),
     RetainPeers(HashSet<Fingerprint>),
 }
@@ -78,12 +112,13 @@ impl Change {
         self
     }
 
-    /// Sets our key in its suite. A different key than before ends that suite's sessions.
+    /// Sets our key in its suite. The sessions of the key before it end, unless that is among the
+    /// [old ones](Self::set_old_private_keys).
     pub fn set_private_key(self, key: PrivateKey) -> Change {
         self.then(Step::SetPrivateKey(key))
     }
 
-    /// Removes our key in this suite, and ends that suite's sessions.
+    /// Removes our key in this suite, and ends its sessions. Old keys stay.
     pub fn remove_private_key(self, suite: Suite) -> Change {
         self.then(Step::RemovePrivateKey(suite))
     }
@@ -98,6 +133,24 @@ impl Change {
             .fold(self, Change::remove_private_key)
     }
 
+    /// Replaces the earlier keys on which we still answer. List the oldest first.
+    pub fn set_old_private_keys(self, keys: impl IntoIterator<Item = PrivateKey>) -> Change {
+        self.then(Step::SetOldPrivateKeys(keys.into_iter().collect()))
+    }
+
+    /// Lets peers hand us their next keys, and offers each our newest key in its suite. It starts off.
+    ///
+    /// Turn it on only if you store what [`Device::key_updates`](crate::Device::key_updates) gives.
+    pub fn set_key_updates(self, on: bool) -> Change {
+        self.then(Step::SetKeyUpdates(on))
+    }
+
+    /// With key updates on, offers our newest key in `suite` to each peer that
+    /// [can move to it](Suite::can_move_to).
+    pub fn set_upgrade(self, suite: Option<Suite>) -> Change {
+        self.then(Step::SetUpgrade(suite))
+    }
+
     /// Sets the tunnel's MTU, past which packets are not padded. It starts at 1420.
     pub fn set_mtu(self, mtu: u16) -> Change {
         self.then(Step::SetMtu(mtu))
@@ -109,6 +162,12 @@ impl Change {
     /// moves to this one. A peer with our own key is ignored, as in WireGuard.
     pub fn set_peer(self, peer: PeerConfig) -> Change {
         self.then(Step::SetPeer(peer))
+    }
+
+    /// Replaces a peer's keys, if it is there, and keeps all else. From then on its name is the
+    /// fingerprint of [`PeerKeys::key`]. Any other peer of that name is removed.
+    pub fn set_peer_keys(self, peer: Fingerprint, keys: PeerKeys) -> Change {
+        self.then(Step::SetPeerKeys(peer, keys))
     }
 
     /// Removes a peer, if it is there.
@@ -126,10 +185,16 @@ impl Change {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ConfigError {
-    /// A peer with this fingerprint exists in another suite. A peer's suite never changes.
+    /// A peer with this fingerprint exists in another suite. A key has only one.
     SuiteConflict(Fingerprint),
     /// This peer's persistent keepalive is neither zero nor from 1 to 65,535 seconds.
     KeepaliveOutOfRange(Fingerprint),
+    /// There would be more than [`PrivateKey::MAX_PER_SUITE`] keys in this suite.
+    TooManyKeys(Suite),
+    /// This peer's next key is in a suite that it [cannot move to](Suite::can_move_to).
+    WeakerNextKey(Fingerprint),
+    /// This peer's invitation has settings that don't [fit](crate::ClientSettings::fits).
+    InvitationTooLarge(Fingerprint),
 }
 
 impl fmt::Display for ConfigError {
@@ -140,6 +205,15 @@ impl fmt::Display for ConfigError {
             }
             ConfigError::KeepaliveOutOfRange(peer) => {
                 write!(f, "the persistent keepalive of peer {peer} must be 1 to 65535 seconds")
+            }
+            ConfigError::TooManyKeys(suite) => {
+                write!(f, "there are more than {} {suite} keys", PrivateKey::MAX_PER_SUITE)
+            }
+            ConfigError::WeakerNextKey(peer) => {
+                write!(f, "the next key of peer {peer} would weaken its link")
+            }
+            ConfigError::InvitationTooLarge(peer) => {
+                write!(f, "the invitation of peer {peer} has too many settings")
             }
         }
     }

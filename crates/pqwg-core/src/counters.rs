@@ -41,7 +41,7 @@ labels! {
         BadMac1 = "bad_mac1",
         /// Under load, an InitHello came without a valid cookie.
         CookieRequired = "cookie_required",
-        /// A handshake message found no room in its queue, or waited there too long.
+        /// A handshake or control message found no room in its queue, or waited there too long.
         Overloaded = "overloaded",
         /// The rest of an InitHello's datagrams did not come in time.
         Incomplete = "incomplete",
@@ -67,7 +67,7 @@ labels! {
         BadTag = "bad_tag",
         /// A transport packet had come before, or was older than the replay window.
         Replay = "replay",
-        /// An inner packet was not IPv4 or IPv6.
+        /// An inner packet was not IPv4, IPv6 or a control message that we know.
         NotIp = "not_ip",
         /// A peer sent from an address outside its allowed IPs.
         SourceNotAllowed = "source_not_allowed",
@@ -77,6 +77,8 @@ labels! {
         NoSession = "no_session",
         /// An InitHello named a disabled peer, or a packet was bound for one.
         Disabled = "disabled",
+        /// An InitHello used a known peer's key, in a pair that its link has left or not yet stored.
+        WrongKeyPair = "wrong_key_pair",
     }
 }
 

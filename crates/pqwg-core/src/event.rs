@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
 use crate::counters::labels;
-use crate::{DropCause, Fingerprint, Suite};
+use crate::{DropCause, Fingerprint, KeyChange, Suite};
 
 /// Something that happened to a peer, or to a message. Acting on events is optional.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,6 +69,21 @@ pub enum Event {
         source: IpAddr,
         /// Its destination address.
         destination: IpAddr,
+    },
+    /// [`Device::key_updates`](crate::Device::key_updates) has something new. Until it is stored, a
+    /// change of keys waits, and a promotion would not outlast a restart.
+    #[non_exhaustive]
+    KeyUpdateWaiting {
+        /// For whom.
+        peer: Fingerprint,
+    },
+    /// One side has refused a change of keys, for another reason than last time.
+    #[non_exhaustive]
+    KeyChangeRefused {
+        /// The other side.
+        peer: Fingerprint,
+        /// [`KeyChange::Refused`] or [`KeyChange::Declined`].
+        how: KeyChange,
     },
 }
 

@@ -19,19 +19,24 @@
 mod admission;
 mod background;
 mod change;
+mod control;
 mod cookie;
 mod counters;
 mod crypto;
 mod device;
 mod event;
 mod handshake;
+mod invitation;
 mod ip;
 mod key_cache;
+mod keyring;
 mod keys;
 mod limits;
 mod output;
 mod peer;
+mod peer_keys;
 mod prefix;
+mod rate;
 mod replay;
 mod routes;
 mod sampler;
@@ -45,13 +50,18 @@ mod time;
 mod wire;
 
 pub use change::{Change, ConfigError, PeerConfig};
+pub use control::{KeyChange, Refusal};
 pub use counters::{Counters, DropCause, Outcome};
 #[cfg(feature = "boringtun")]
 pub use device::boringtun;
-pub use device::{Call, Device, PeerStatus, Sealer};
+#[cfg(fuzzing)]
+pub use device::fuzzing;
+pub use device::{Call, Device, KeyUpdate, PeerStatus, Sealer};
 pub use event::{Event, Failure};
+pub use invitation::{ClientSettings, Invitation, Join, Token, TokenError, Welcome};
 pub use keys::{Fingerprint, KeyError, PeerKey, PresharedKey, PrivateKey, PublicKey, SecretText};
 pub use output::{Output, Path, Transmit};
+pub use peer_keys::PeerKeys;
 pub use prefix::{Prefix, PrefixError};
 pub use suite::Suite;
 pub use time::Now;

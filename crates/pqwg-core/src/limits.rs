@@ -28,6 +28,8 @@ pub const UNANSWERED_TIMEOUT: Duration = seconds(15);
 pub const REKEY_TIMEOUT: Duration = seconds(5);
 /// The intervals that come before `REKEY_TIMEOUT` in a PQ suite.
 pub const EARLY_RETRIES: [Duration; 3] = [seconds(1), seconds(2), seconds(4)];
+/// How long one pair of keys has to get an answer, before the next takes its turn.
+pub const NEXT_PAIR_AFTER: Duration = seconds(1);
 pub const MAX_JITTER_MILLIS: u64 = 333;
 pub const REKEY_ATTEMPT_TIME: Duration = seconds(90);
 /// When InitConf is sent again, counted from the first time.

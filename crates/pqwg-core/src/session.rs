@@ -9,12 +9,14 @@ use pqwg_aead::{Key, MAX_BATCH, Packet};
 
 use crate::handshake::{Outcome, Role};
 use crate::limits::{REJECT_AFTER_MESSAGES, REJECT_AFTER_TIME, REKEY_AFTER_MESSAGES};
+use crate::peer::PairingId;
 use crate::replay::ReplayWindow;
 use crate::time::Moment;
 use crate::wire::{self, Sid, TRANSPORT_HEADER_LEN};
 
 pub struct Session {
     pub role: Role,
+    pub pairing: PairingId,
     pub local_sid: Sid,
     pub remote_sid: Sid,
     /// When RespHello was sent or received.
@@ -28,13 +30,14 @@ pub struct Session {
 impl Session {
     pub fn new(
         keys: &Outcome,
-        role: Role,
+        (role, pairing): (Role, PairingId),
         local_sid: Sid,
         remote_sid: Sid,
         born: Moment,
     ) -> Session {
         Session {
             role,
+            pairing,
             local_sid,
             remote_sid,
             born,
@@ -107,7 +110,7 @@ mod tests {
     fn counters_call_for_a_rekey_and_then_run_out() {
         let keys =
             Outcome { send_key: [1; 32].into(), receive_key: [2; 32].into(), confirmation: None };
-        let session = Session::new(&keys, Role::Responder, [0; 4], [0; 4], Moment::ZERO);
+        let session = Session::new(&keys, (Role::Responder, 0), [0; 4], [0; 4], Moment::ZERO);
         session.next_counter.store(REKEY_AFTER_MESSAGES - 1, Relaxed);
         assert!(!session.is_worn());
         assert_eq!(session.reserve(1), Some(REKEY_AFTER_MESSAGES - 1));

@@ -3,13 +3,14 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
+use crate::Suite;
 use crate::admission::Flow;
 use crate::cookie::CookieKey;
 use crate::crypto::Secret;
 use crate::crypto::symmetric::{Hash, Mac};
 use crate::handshake::{Outcome, Role};
 use crate::limits::REJECT_AFTER_TIME;
-use crate::peer::Peer;
+use crate::peer::{PairingId, Peer};
 use crate::session::Session;
 use crate::time::{Moment, Timestamp};
 use crate::wire::Sid;
@@ -22,6 +23,8 @@ const MAX_ANSWERED_WITH_SUFFIX: usize = 128;
 pub struct Answered {
     pub peer: Arc<Peer>,
     pub epoch: u64,
+    pub pairing: PairingId,
+    pub suite: Suite,
     pub sid_i: Sid,
     pub sid_r: Sid,
     pub sent: Moment,
@@ -37,7 +40,13 @@ pub struct Answered {
 
 impl Answered {
     pub fn session(&self) -> Arc<Session> {
-        Arc::new(Session::new(&self.outcome, Role::Responder, self.sid_r, self.sid_i, self.sent))
+        Arc::new(Session::new(
+            &self.outcome,
+            (Role::Responder, self.pairing),
+            self.sid_r,
+            self.sid_i,
+            self.sent,
+        ))
     }
 }
 

@@ -83,6 +83,19 @@ impl Row {
     pub fn x25519_len(&self) -> usize {
         if self.x25519 { x25519::PUBLIC_LEN } else { 0 }
     }
+
+    /// Whether it has X25519, its level, and the size of its KEMs.
+    fn strength(&self) -> [u8; 3] {
+        let kems =
+            [self.ephemeral.is_some(), self.to_responder.is_some(), self.to_initiator.is_some()];
+        let size = match self.ephemeral {
+            None => 0,
+            Some(EphemeralKem::Dagger) => 1,
+            Some(EphemeralKem::MlKem(MlKem::K768)) => 2,
+            Some(EphemeralKem::MlKem(MlKem::K1024)) => 3,
+        };
+        [self.x25519.into(), kems.into_iter().map(u8::from).sum(), size]
+    }
 }
 
 impl Suite {
@@ -107,6 +120,16 @@ impl Suite {
         Suite::ALL.iter().copied().find(|suite| suite.row().number == Some(number))
     }
 
+    /// Its byte in control messages and tokens.
+    pub(crate) fn code(self) -> u8 {
+        self.row().number.unwrap_or(u8::MAX)
+    }
+
+    /// `None` too for a suite whose keys are too large for a control message.
+    pub(crate) fn from_code(code: u8) -> Option<Suite> {
+        Suite::ALL.iter().copied().find(|suite| suite.code() == code && !suite.uses_mceliece())
+    }
+
     /// The name that keys, configuration files and the specification use.
     pub fn name(self) -> &'static str {
         self.row().name
@@ -122,6 +145,12 @@ impl Suite {
     /// Those are half a megabyte long, and the scheme lost much of its security margin in 2026.
     pub fn uses_mceliece(self) -> bool {
         self.row().to_responder == Some(StaticKem::McEliece)
+    }
+
+    /// Whether a link may move from this suite to `next`. A move never drops X25519, lowers the
+    /// level, or goes to a smaller KEM. The Classic McEliece suites are level 3, and below 768.
+    pub fn can_move_to(self, next: Suite) -> bool {
+        self.row().strength().iter().zip(next.row().strength()).all(|(&now, next)| now <= next)
     }
 
     /// The length of a public key, in bytes.

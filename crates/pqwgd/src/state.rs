@@ -1,15 +1,18 @@
-//! The state file: where and when each peer was last heard, and how far our handshake timestamps have got.
-//! It holds no secret, and a missing or damaged one only makes the next start slower.
+//! The state file: where and when each peer was last heard, how far our handshake timestamps have
+//! got, and how keys have moved while `KeyUpdates` was off. It holds no secret. Without it the next
+//! start is slower, and a promoted peer's old key works until its next session.
 //!
 //! ```text
-//! pqwgd-state 2
+//! pqwgd-state 3
 //! clock REACHED CEILING
 //! peer FINGERPRINT LAST-ADDRESS [CONFIGURED-ADDRESS]
 //! seen FINGERPRINT TIME
+//! uses FINGERPRINT OWN-KEY
+//! promoted OLD-KEY NEXT-KEY [NEXT-OWN-KEY]
 //! end
 //! ```
 //!
-//! Version 1 has no `seen` lines.
+//! Version 1 has only the `clock` and `peer` lines, and version 2 adds `seen`.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -22,10 +25,11 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use pqwg_core::Fingerprint;
 
+use crate::config::Peer;
 use crate::sys::file;
 
-const HEADER: &str = "pqwgd-state 2";
-const OLD_HEADER: &str = "pqwgd-state 1";
+const HEADER: &str = "pqwgd-state 3";
+const OLD_HEADERS: [&str; 2] = ["pqwgd-state 1", "pqwgd-state 2"];
 const MAX_SIZE: u64 = 256 << 20;
 
 /// How far ahead of the clock a write reserves timestamps.
@@ -40,6 +44,45 @@ pub(crate) struct State {
     pub clock: ClockMark,
     pub peers: HashMap<Fingerprint, LastEndpoint>,
     pub last_seen: HashMap<Fingerprint, SystemTime>,
+    /// The key of ours that each peer last used, while we have old ones.
+    pub own_keys: HashMap<Fingerprint, Fingerprint>,
+    pub promotions: Promotions,
+}
+
+/// The promotions that the configuration does not show: by a peer's old key, its next pair.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Promotions(HashMap<Fingerprint, (Fingerprint, Option<Fingerprint>)>);
+
+impl Promotions {
+    /// Notes that `peer` has moved to its next pair.
+    pub fn insert(&mut self, peer: &Peer) {
+        let next = peer.next_key.as_ref().map(|next| (next.fingerprint(), peer.next_own_key));
+        self.0.extend(next.map(|next| (peer.key.fingerprint(), next)));
+    }
+
+    pub fn extend(&mut self, more: Promotions) {
+        self.0.extend(more.0);
+    }
+
+    #[cfg(feature = "cli")]
+    pub fn apply_to_all(&self, peers: &mut [Peer]) {
+        for peer in peers {
+            if let Some(promoted) = self.apply(peer) {
+                *peer = promoted;
+            }
+        }
+    }
+
+    /// The peer as it is after its promotion, if it has had one.
+    pub fn apply(&self, peer: &Peer) -> Option<Peer> {
+        let key = peer.next_key.clone()?;
+        if *self.0.get(&peer.key.fingerprint())? != (key.fingerprint(), peer.next_own_key) {
+            return None;
+        }
+        let own_key =
+            peer.next_own_key.or(peer.own_key.filter(|_| key.suite() == peer.key.suite()));
+        Some(Peer { key, own_key, next_key: None, next_own_key: None, ..peer.clone() })
+    }
 }
 
 /// Where a peer was last heard.
@@ -102,18 +145,28 @@ impl State {
 
     fn parse(text: &str) -> Option<State> {
         let mut lines = text.strip_suffix("\nend\n")?.lines();
-        if !matches!(lines.next()?, HEADER | OLD_HEADER) {
-            return None;
-        }
+        lines.next().filter(|line| *line == HEADER || OLD_HEADERS.contains(line))?;
         let (reached, ceiling) = lines.next()?.strip_prefix("clock ")?.split_once(' ')?;
         let clock = ClockMark { reached: parse_time(reached)?, ceiling: parse_time(ceiling)? };
-        let mut state = State { clock, peers: HashMap::new(), last_seen: HashMap::new() };
+        let (peers, last_seen, own_keys, promotions) = Default::default();
+        let mut state = State { clock, peers, last_seen, own_keys, promotions };
         for line in lines {
-            match line.strip_prefix("seen ").and_then(|rest| rest.split_once(' ')) {
-                Some((peer, time)) => {
-                    state.last_seen.extend([(peer.parse().ok()?, parse_time(time)?)])
+            let mut words = line.splitn(4, ' ');
+            let (kind, peer, value) = (words.next()?, words.next()?.parse().ok()?, words.next()?);
+            match (kind, words.next()) {
+                ("peer", configured) => {
+                    let configured = configured.map(str::parse).transpose().ok()?;
+                    state
+                        .peers
+                        .insert(peer, LastEndpoint { address: value.parse().ok()?, configured });
                 }
-                None => state.peers.extend([parse_peer(line)?]),
+                ("seen", None) => _ = state.last_seen.insert(peer, parse_time(value)?),
+                ("uses", None) => _ = state.own_keys.insert(peer, value.parse().ok()?),
+                ("promoted", own) => {
+                    let own = own.map(str::parse).transpose().ok()?;
+                    state.promotions.0.insert(peer, (value.parse().ok()?, own));
+                }
+                _ => return None,
             }
         }
         Some(state)
@@ -141,15 +194,17 @@ impl fmt::Display for State {
         for (peer, &time) in &self.last_seen {
             writeln!(f, "seen {peer} {}", time_text(time))?;
         }
+        for (peer, own) in &self.own_keys {
+            writeln!(f, "uses {peer} {own}")?;
+        }
+        for (old, (next, own)) in &self.promotions.0 {
+            match own {
+                Some(own) => writeln!(f, "promoted {old} {next} {own}")?,
+                None => writeln!(f, "promoted {old} {next}")?,
+            }
+        }
         writeln!(f, "end")
     }
-}
-
-fn parse_peer(line: &str) -> Option<(Fingerprint, LastEndpoint)> {
-    let mut words = line.strip_prefix("peer ")?.splitn(3, ' ');
-    let (peer, address) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
-    let configured = words.next().map(str::parse).transpose().ok()?;
-    Some((peer, LastEndpoint { address, configured }))
 }
 
 fn time_text(time: SystemTime) -> String {
@@ -181,7 +236,10 @@ mod tests {
             (Fingerprint::from_bytes([2; 32]), last("[fe80::1%2]:2", "192.0.2.2:3")),
         ]);
         let last_seen = HashMap::from([(Fingerprint::from_bytes([3; 32]), at(7))]);
-        State { clock: ClockMark::new(at(0), None), peers, last_seen }
+        let [a, b, c] = [4, 5, 6].map(|byte| Fingerprint::from_bytes([byte; 32]));
+        let promotions = Promotions(HashMap::from([(a, (b, None)), (c, (c, Some(a)))]));
+        let own_keys = HashMap::from([(a, b)]);
+        State { clock: ClockMark::new(at(0), None), peers, last_seen, own_keys, promotions }
     }
 
     #[test]
@@ -199,7 +257,7 @@ mod tests {
         for length in 0..text.len() {
             assert_eq!(State::parse(&text[..length]), None);
         }
-        assert_eq!(State::parse(&text.replace("state 2", "state 3")), None);
+        assert_eq!(State::parse(&text.replace("state 3", "state 4")), None);
         assert_eq!(State::parse(&text.replace("clock 18", "clock 1844674407")), None);
     }
 

@@ -5,15 +5,17 @@ use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant, SystemTime};
 use std::{fs, thread};
 
-use pqwg_core::{Change, Device, Now, Output, Path, PeerConfig, PrivateKey, PublicKey, Suite};
+use pqwg_core::{Device, Event, Now, Output, Path, PeerConfig, PrivateKey, PublicKey, Suite};
 
 use super::conf::random_seed;
+use crate::protocol::stored::Stored;
 use crate::{Conf, Host, Keys};
 
 const HUB_INSIDE: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
 const PING_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Clients that share one host's address, as behind a NAT. They act only in [`Crowd::ping`].
+/// Clients that share one host's address, as behind a NAT. They act only in [`Crowd::ping`],
+/// and keep the keys that they are handed in memory.
 pub struct Crowd {
     clients: Vec<Client>,
     start: Instant,
@@ -23,6 +25,7 @@ pub struct Crowd {
 struct Client {
     key: PublicKey,
     address: Ipv4Addr,
+    stored: Stored,
     device: Device,
     socket: UdpSocket,
     deadline: Option<Duration>,
@@ -38,6 +41,7 @@ impl Crowd {
         let keys = generate_on_all_cores(key.suite(), count);
         let mut hub = PeerConfig::new(key);
         hub.endpoint = Some(endpoint.parse::<SocketAddr>().expect("the endpoint is an address"));
+        hub.has_fixed_endpoint = true;
         hub.allowed_ips = vec!["10.0.0.1".parse().expect("this is a prefix")];
 
         raise_descriptor_limit();
@@ -89,6 +93,13 @@ impl Crowd {
         }
     }
 
+    /// How many clients have stored `key` as the hub's, with no change under way.
+    pub fn count_with_hub_key(&self, key: &PublicKey) -> usize {
+        let hubs = self.clients.iter().map(|client| &client.stored.peers[0]);
+        hubs.filter(|hub| hub.key.fingerprint() == key.fingerprint() && hub.next_key.is_none())
+            .count()
+    }
+
     /// Waits briefly for datagrams, and tells which clients have some.
     fn poll(&self) -> Vec<bool> {
         let entry = |fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
@@ -103,12 +114,12 @@ impl Crowd {
 impl Client {
     fn new(key: PrivateKey, address: Ipv4Addr, hub: PeerConfig) -> Client {
         let (device, public) = (Device::new(random_seed()), key.public_key());
-        let change = Change::new().set_private_key(key).set_peer(hub);
+        let stored = Stored { keys: vec![key], upgrade: None, peers: vec![hub] };
         let now = Now::new(Duration::ZERO, SystemTime::now());
-        device.apply(change, now, &mut Output::new()).expect("one key and one peer agree");
+        device.apply(stored.whole(), now, &mut Output::new()).expect("one key and one peer agree");
         let socket = UdpSocket::bind("0.0.0.0:0").expect("the host has ports and descriptors");
         socket.set_nonblocking(true).expect("the socket is open");
-        Client { key: public, address, device, socket, deadline: None, answered: 0 }
+        Client { key: public, address, stored, device, socket, deadline: None, answered: 0 }
     }
 
     fn receive(&mut self, now: Now, out: &mut Output) {
@@ -133,6 +144,9 @@ impl Client {
             self.deadline = self.device.handle_timeout(now, out);
         }
         while out.wants_handshake() && self.device.run_handshake(now, out) {}
+        if out.events().iter().any(|event| matches!(event, Event::KeyUpdateWaiting { .. })) {
+            self.store_keys(now, out);
+        }
         for transmit in out.transmits() {
             // A full buffer is a lost datagram, which the protocol survives.
             transmit
@@ -141,6 +155,18 @@ impl Client {
         }
         self.deadline = self.deadline.into_iter().chain(out.deadline()).min();
         out.clear();
+    }
+
+    fn store_keys(&mut self, now: Now, out: &mut Output) {
+        loop {
+            let updates = self.device.key_updates(now, out);
+            if updates.is_empty() {
+                return;
+            }
+            let change = self.stored.save(updates, random_seed);
+            self.device.apply(change, now, out).expect("the device has proposed this");
+            while self.device.run_handshake(now, out) {}
+        }
     }
 }
 

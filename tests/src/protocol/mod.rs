@@ -4,3 +4,4 @@ pub mod dice;
 pub mod fixtures;
 pub mod insider;
 pub mod script;
+pub mod stored;

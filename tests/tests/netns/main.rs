@@ -13,6 +13,7 @@ mod crowds;
 mod datapath;
 mod host;
 mod inspect;
+mod keys;
 mod manual;
 mod mistakes;
 mod overload;

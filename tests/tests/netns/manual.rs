@@ -7,13 +7,14 @@ use std::net::{IpAddr, TcpListener, UdpSocket};
 use std::thread;
 
 use page::Page;
-use pqwg_tests::{
-    Bridge, Conf, Host, Keys, PATIENCE, Ping, connect, wait_until, wireguard_go_path,
-};
+use pqwg_tests::{Bridge, Conf, Host, Keys, PATIENCE, connect, wait_until, wireguard_go_path};
+
+use crate::inspect::Pinger;
 
 const GETTING_STARTED: &str = include_str!("../../../docs/getting-started.md");
 const RECIPES: &str = include_str!("../../../docs/recipes.md");
 const MIGRATION: &str = include_str!("../../../docs/migration.md");
+const KEYS: &str = include_str!("../../../docs/keys.md");
 const MAINTENANCE: &str = include_str!("../../../docs/maintenance.md");
 const UNIT: &str = include_str!("../../../packaging/pqwgd@.service");
 
@@ -219,7 +220,9 @@ fn maintenance() {
     page.follow_through("--replace");
     start_alice("lost.conf");
     assert!(!alice.can_ping("10.8.0.1"));
-    start_alice("alice-new.conf");
+    alice.run("pqwgd down alice; rm /etc/wireguard/alice.conf");
+    page.follow_through("pqwgd join");
+    alice.run("pqwgd up alice");
     hub.wait_for_ping("10.8.0.2");
 
     page.follow_through("tar -C /etc -cf");
@@ -243,10 +246,9 @@ fn maintenance() {
     page.finish();
 }
 
-#[test]
-#[ignore = "needs root"]
-fn upgrade_from_a_running_wireguard_go() {
-    let (_internet, [hub, alice, bob]) = internet(["hub", "alice", "bob"]);
+/// A hub and two clients, all on wireguard-go under wg-quick.
+fn stock_fleet() -> (Bridge, [Host; 3]) {
+    let (bridge, [hub, alice, bob]) = internet(["hub", "alice", "bob"]);
     let hub_keys = Keys::generate("wireguard");
     let mut hub_conf =
         Conf::new(&hub_keys).set("Address", "10.8.0.1/24").set("ListenPort", 51820).to_string();
@@ -269,19 +271,46 @@ fn upgrade_from_a_running_wireguard_go() {
     }
     alice.wait_for_ping("10.8.0.1");
     bob.wait_for_ping("10.8.0.1");
+    (bridge, [hub, alice, bob])
+}
 
+#[test]
+#[ignore = "needs root"]
+fn upgrade_from_a_running_wireguard_go() {
+    let (_internet, [hub, alice, bob]) = stock_fleet();
     let mut page = Page::new(MIGRATION, &[&hub, &alice]);
-    page.follow_through("wg-quick down");
+    page.follow_through("ping");
     bob.wait_for_ping("10.8.0.1");
-    let mut pings = bob.spawn("ping -n -i 0.02 -w 120 10.8.0.1");
-    let shown = page.follow_through("pqwgd show");
-    assert!(shown.contains("peers: 2, 2 connected, 1 still classical"), "{shown}");
-    assert!(shown.contains("name: alice\n  suite: l3-mlkem768\n  status: connected"), "{shown}");
+    let pingers = [&alice, &bob].map(|client| Pinger::start(client, "10.8.0.1"));
+    page.follow_through("key rotate");
+    wait_for_status(&hub, "peers: 2, 2 connected, 1 still classical");
+    wait_for_status(&hub, "it answers no offer");
+    wait_for_status(&alice, "suite: l3-mlkem768");
+    let listed = page.follow_through("key list");
+    assert_eq!(listed.matches("it answers no offer").count(), 1, "{listed}");
+    assert!(page.follow_through("key retire").starts_with("Removed the wireguard key"));
+    pingers.into_iter().for_each(Pinger::assert_no_loss);
+    page.finish();
+}
 
-    pings.signal(libc::SIGINT);
-    let Ping { sent, received } = Ping::parse(&pings.finish().stdout);
-    // The last one may have been under way.
-    assert!(received > 0 && sent - received <= 1, "Bob got {received} of {sent}");
+#[test]
+#[ignore = "needs root"]
+fn a_hubs_classical_key_is_rotated_under_stock_clients() {
+    let (_internet, [hub, alice, bob]) = stock_fleet();
+    hub.run("wg-quick down wg0; pqwgd up wg0");
+    bob.wait_for_ping("10.8.0.1");
+    let pinger = Pinger::start(&bob, "10.8.0.1");
+    let mut page = Page::new(section(KEYS, "By hand"), &[&hub, &alice]);
+    page.follow_through("ping");
+    pinger.assert_no_loss();
+
+    // The hub remembers who has moved.
+    hub.run("pqwgd restart wg0");
+    let listed = page.follow_through("key list");
+    assert_eq!(listed.matches("by hand").count(), 1, "{listed}");
+    assert!(hub.run("pqwgd key retire wg0").starts_with("Kept"));
+    [&alice, &bob].into_iter().for_each(|client| client.wait_for_ping("10.8.0.1"));
+    hub.run("pqwgd down wg0");
     page.finish();
 }
 

@@ -6,7 +6,7 @@ use pqwg_core::Suite;
 use pqwg_tests::machine::workspace;
 use pqwg_tests::{Conf, Host, Pair, Process, connect};
 
-fn start_released(host: &Host, conf: Conf) -> Process {
+pub fn start_released(host: &Host, conf: Conf) -> Process {
     let path = host.write_conf("wg0", conf);
     host.start_until_ready(host.command("pqwgd-27e8689").arg("--config").arg(path))
 }

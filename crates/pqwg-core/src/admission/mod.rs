@@ -10,12 +10,12 @@ pub use queue::{Flow, Waiting};
 pub use reassembly::Assembly;
 
 use self::{queue::FairQueue, reassembly::Pool};
-use crate::Path;
 use crate::cookie::CookieIssuer;
 use crate::counters::AtomicCounters;
 use crate::limits::LOAD_LINGERS;
 use crate::time::{Moment, earliest};
 use crate::wire::{Part, Sid};
+use crate::{Fingerprint, Path};
 
 /// The unit of fairness: an IPv4 address, or an IPv6 /64.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -50,20 +50,22 @@ impl Admission {
     /// Takes one datagram. True if that gives `next` something new to serve.
     pub fn admit(
         &mut self,
-        path: Path,
-        sid_i: Sid,
+        (path, recipient, sid_i): (Path, Fingerprint, Sid),
         part: &Part,
         has_cookie: bool,
         now: Moment,
         counters: &AtomicCounters,
     ) -> bool {
         let under_load = self.is_under_load(now);
-        let Some(body) = self.pool.add(path.remote, sid_i, part, under_load, now, counters) else {
+        let message = (path.remote, recipient, sid_i);
+        let Some(body) = self.pool.add(message, part, under_load, now, counters) else {
             return false;
         };
         let flow = Flow { origin: path.remote.into(), has_cookie };
-        self.queue
-            .push(Waiting { flow, path, suite: part.suite, sid_i, body, arrived: now }, counters)
+        self.queue.push(
+            Waiting { flow, path, suite: part.suite, recipient, sid_i, body, arrived: now },
+            counters,
+        )
     }
 
     pub fn next(&mut self, now: Moment, counters: &AtomicCounters) -> Option<Waiting> {

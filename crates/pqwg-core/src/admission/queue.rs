@@ -11,9 +11,10 @@ use std::time::Duration;
 use super::Origin;
 use crate::counters::AtomicCounters;
 use crate::limits::REKEY_TIMEOUT;
+use crate::rate::Rate;
 use crate::time::Moment;
 use crate::wire::Sid;
-use crate::{DropCause, Path, Suite};
+use crate::{DropCause, Fingerprint, Path, Suite};
 
 const CAPACITY: usize = 4096;
 /// For all sources together: 1,000 a second, after a burst of 1,024.
@@ -34,29 +35,11 @@ pub struct Waiting {
     pub flow: Flow,
     pub path: Path,
     pub suite: Suite,
+    /// The key of ours that its mac1 matched.
+    pub recipient: Fingerprint,
     pub sid_i: Sid,
     pub body: Vec<u8>,
     pub(super) arrived: Moment,
-}
-
-/// A token bucket, kept as the moment at which it is full again.
-struct Rate {
-    cost: Duration,
-    burst: u32,
-}
-
-impl Rate {
-    fn allows(&self, full_at: Moment, now: Moment) -> bool {
-        full_at + self.cost <= now + self.cost * self.burst
-    }
-
-    fn charge(&self, full_at: &mut Moment, now: Moment) {
-        *full_at = (now.max(*full_at) + self.cost).min(now + self.cost * self.burst);
-    }
-
-    fn refund(&self, full_at: &mut Moment) {
-        *full_at = full_at.saturating_sub(self.cost);
-    }
 }
 
 #[derive(Default)]

@@ -8,7 +8,7 @@ use crate::counters::AtomicCounters;
 use crate::limits::REASSEMBLY_TIMEOUT;
 use crate::time::Moment;
 use crate::wire::{Part, Sid};
-use crate::{DropCause, Suite};
+use crate::{DropCause, Fingerprint};
 
 const SLOTS: usize = 1024;
 const SLOTS_PER_ORIGIN_UNDER_LOAD: usize = 16;
@@ -36,7 +36,8 @@ impl Assembly {
     }
 }
 
-type Message = (SocketAddr, Suite, Sid);
+/// The source, our key, which fixes the suite, and `sid_i`.
+type Message = (SocketAddr, Fingerprint, Sid);
 /// Numbers slots from the oldest.
 type Serial = u64;
 
@@ -62,8 +63,7 @@ impl Pool {
 
     pub fn add(
         &mut self,
-        source: SocketAddr,
-        sid_i: Sid,
+        message: Message,
         part: &Part,
         under_load: bool,
         now: Moment,
@@ -73,11 +73,10 @@ impl Pool {
             return Some(part.body.to_vec());
         }
         self.expire(now, counters);
-        let message = (source, part.suite, sid_i);
         let serial = match self.by_message.get(&message) {
             Some(&serial) => serial,
             None => {
-                self.make_room(source.into(), under_load, counters);
+                self.make_room(message.0.into(), under_load, counters);
                 self.occupy(message, now)
             }
         };

@@ -8,9 +8,11 @@ use std::time::{Duration, SystemTime};
 
 use super::{Device, Tables, locked::LockedPeer};
 use crate::change::Step;
-use crate::peer::{LocalKey, Peer, Timers};
+use crate::control::enrolment::{Enrolment, Terms};
+use crate::keyring::Keyring;
+use crate::peer::Peer;
 use crate::{
-    Change, ConfigError, Fingerprint, Now, Output, Path, PeerConfig, Prefix, PrivateKey, Suite,
+    Change, ConfigError, Fingerprint, Now, Output, Path, PeerConfig, PeerKeys, Prefix, Suite,
 };
 
 impl Device {
@@ -18,22 +20,18 @@ impl Device {
     ///
     /// A new Classic McEliece private key takes a fraction of a second, while packets flow on.
     pub fn apply(&self, change: Change, now: Now, out: &mut Output) -> Result<(), ConfigError> {
-        for step in &change.steps {
-            if let Step::SetPrivateKey(key) = step {
-                key.identity();
-            }
-        }
         let tables = self.tables.upgradable_read();
+        let keyrings = tables.keyring.after(&change.steps)?;
         tables.check(&change.steps)?;
         let mut tables = parking_lot::RwLockUpgradableReadGuard::upgrade(tables);
 
         let mut edit = Edit { device: self, tables: &mut tables, now, out };
+        keyrings.into_iter().for_each(|keyring| edit.set_keyring(keyring));
         for step in change.steps {
             match step {
-                Step::SetPrivateKey(key) => edit.set_private_key(key.suite(), Some(key)),
-                Step::RemovePrivateKey(suite) => edit.set_private_key(suite, None),
                 Step::SetMtu(mtu) => self.mtu.store(mtu.into(), Relaxed),
                 Step::SetPeer(config) => edit.set_peer(config),
+                Step::SetPeerKeys(peer, keys) => edit.set_peer_keys(peer, keys),
                 Step::RemovePeer(peer) => edit.remove_peer(peer),
                 Step::RetainPeers(kept) => {
                     let others: Vec<_> = edit
@@ -45,6 +43,7 @@ impl Device {
                         .collect();
                     others.into_iter().for_each(|peer| edit.remove_peer(peer));
                 }
+                _ => {}
             }
         }
         Ok(())
@@ -112,12 +111,21 @@ impl Tables {
                     {
                         return Err(ConfigError::KeepaliveOutOfRange(peer));
                     }
-                    let before = changed
-                        .insert(peer, Some(suite))
-                        .unwrap_or_else(|| self.peers.get(&peer).map(|peer| peer.suite));
+                    if config.invitation.as_ref().is_some_and(|it| !it.settings.fits()) {
+                        return Err(ConfigError::InvitationTooLarge(peer));
+                    }
+                    check_next_key(&config.keys())?;
+                    let running =
+                        || Some(self.peers.get(&peer)?.state.lock().keys.as_ref()?.key.suite());
+                    let before = changed.insert(peer, Some(suite)).unwrap_or_else(running);
                     if before.is_some_and(|before| before != suite) {
                         return Err(ConfigError::SuiteConflict(peer));
                     }
+                }
+                Step::SetPeerKeys(peer, keys) => {
+                    check_next_key(keys)?;
+                    changed.insert(*peer, None);
+                    changed.insert(keys.key.fingerprint(), Some(keys.key.suite()));
                 }
                 Step::RemovePeer(peer) => _ = changed.insert(*peer, None),
                 Step::RetainPeers(kept) => {
@@ -129,7 +137,7 @@ impl Tables {
                             .map(|&peer| (peer, None)),
                     );
                 }
-                Step::SetPrivateKey(_) | Step::RemovePrivateKey(_) | Step::SetMtu(_) => {}
+                _ => {}
             }
         }
         Ok(())
@@ -155,6 +163,37 @@ impl Tables {
         wanted.shrink_to_fit();
         *owned = wanted;
     }
+
+    fn new_peer(&mut self) -> Arc<Peer> {
+        self.peers_added += 1;
+        Arc::new(Peer { serial: self.peers_added, state: Default::default() })
+    }
+
+    /// Gives a peer its keys, and lists it by the next one. True if they differ from before.
+    fn assign(&mut self, locked: &mut LockedPeer, keys: Option<PeerKeys>) -> bool {
+        let next = |keys: &Option<PeerKeys>| Some(keys.as_ref()?.next_key.as_ref()?.fingerprint());
+        if let Some(former) = next(&locked.state.keys)
+            && self.successors.get(&former).is_some_and(|it| Arc::ptr_eq(it, locked.peer))
+        {
+            self.successors.remove(&former);
+        }
+        self.successors.extend(next(&keys).map(|next| (next, locked.peer.clone())));
+        let has_changed = locked.state.keys != keys;
+        if let Some(keys) = &keys {
+            locked.state.name = *keys.key.fingerprint().as_bytes();
+        }
+        locked.state.keyring = keys.as_ref().map_or_else(Arc::default, |_| self.keyring.clone());
+        locked.state.keys = keys;
+        locked.follow_keys();
+        has_changed
+    }
+}
+
+fn check_next_key(keys: &PeerKeys) -> Result<(), ConfigError> {
+    if keys.next_key.as_ref().is_some_and(|next| !keys.key.suite().can_move_to(next.suite())) {
+        return Err(ConfigError::WeakerNextKey(keys.key.fingerprint()));
+    }
+    Ok(())
 }
 
 /// One `apply`, under the write lock.
@@ -166,45 +205,35 @@ struct Edit<'a> {
 }
 
 impl Edit<'_> {
-    fn set_private_key(&mut self, suite: Suite, key: Option<PrivateKey>) {
-        if self.tables.keys[suite as usize].as_ref().map(|local| &local.private) == key.as_ref() {
-            return;
-        }
-        if let Some(key) = &key {
-            self.remove_peer(key.public_key().fingerprint());
-        }
-        let local = key.map(|key| Arc::new(LocalKey::new(key)));
+    fn set_keyring(&mut self, keyring: Keyring) {
+        keyring.public.iter().for_each(|own| self.remove_peer(own.fingerprint()));
+        self.tables.keyring = Arc::new(keyring);
         let mut peers: Vec<_> =
-            self.tables.peers.values().filter(|peer| peer.suite == suite).collect();
+            self.tables.peers.values().chain(self.tables.guests.values()).collect();
         peers.sort_by_key(|peer| peer.serial);
         for peer in peers {
-            self.device.lock(peer, self.now, self.out).start_over(local.clone());
+            let mut locked = self.device.lock(peer, self.now, self.out);
+            locked.state.keyring = self.tables.keyring.clone();
+            locked.follow_keys();
+            locked.keys_configured();
         }
-        self.tables.keys[suite as usize] = local;
     }
 
     fn set_peer(&mut self, config: PeerConfig) {
-        let (fingerprint, suite) = (config.key.fingerprint(), config.key.suite());
-        let local = self.tables.keys[suite as usize].clone();
-        if local.as_ref().is_some_and(|local| local.identity().public.fingerprint() == fingerprint)
-        {
+        let fingerprint = config.key.fingerprint();
+        if self.tables.keyring.get(fingerprint).is_some() {
             return;
         }
-        let Tables { peers, peers_added, .. } = &mut *self.tables;
-        let peer = peers.entry(fingerprint).or_insert_with(|| {
-            *peers_added += 1;
-            Arc::new(Peer { fingerprint, suite, serial: *peers_added, state: Default::default() })
-        });
-        let peer = peer.clone();
+        let peer = self.tables.peers.get(&fingerprint).cloned();
+        let peer = peer.unwrap_or_else(|| self.tables.new_peer());
+        self.tables.peers.insert(fingerprint, peer.clone());
 
         let mut locked = self.device.lock(&peer, self.now, self.out);
-        locked.state.key = Some(config.key);
-        if std::mem::replace(&mut locked.state.disabled, config.disabled) != config.disabled {
-            locked.drop_held();
-            locked.start_over(local);
-        } else if !config.disabled {
-            locked.state.local = local;
-        }
+        let (keys, former_guest) = (config.keys(), locked.state.guest_key());
+        locked.state.disabled = config.disabled;
+        locked.state.has_fixed_endpoint = config.has_fixed_endpoint;
+        locked.state.enrolment = config.invitation.map(|it| Arc::new(Enrolment::Invited(*it)));
+        let has_new_keys = self.tables.assign(&mut locked, Some(keys));
         self.tables.route(&peer, &mut locked.state.allowed_ips, config.allowed_ips);
         if locked.state.preshared_key != config.preshared_key {
             (locked.state.preshared_key, locked.state.failure) = (config.preshared_key, None);
@@ -215,48 +244,77 @@ impl Edit<'_> {
         }
         locked
             .set_persistent_keepalive(config.persistent_keepalive.filter(|every| !every.is_zero()));
+        if has_new_keys {
+            locked.keys_configured();
+        }
+        drop(locked);
+        self.set_guest(&peer, former_guest);
+    }
+
+    fn set_peer_keys(&mut self, former: Fingerprint, keys: PeerKeys) {
+        let fingerprint = keys.key.fingerprint();
+        if self.tables.keyring.get(fingerprint).is_some() {
+            return;
+        }
+        let Some(peer) = self.tables.peers.remove(&former) else { return };
+        self.remove_peer(fingerprint);
+        self.tables.peers.insert(fingerprint, peer.clone());
+        let mut locked = self.device.lock(&peer, self.now, self.out);
+        if self.tables.assign(&mut locked, Some(keys)) {
+            locked.keys_configured();
+        }
+        drop(locked);
+        self.set_guest(&peer, None);
+    }
+
+    /// Makes the guest of an invited peer follow its settings, and removes any `former` one.
+    fn set_guest(&mut self, invited: &Peer, former: Option<Fingerprint>) {
+        let state = invited.state.lock();
+        let terms = state.invitation().filter(|_| !state.disabled).map(|invitation| Terms {
+            invitation: invitation.clone(),
+            keys: state.keys.clone().filter(|_| !state.is_closed),
+            preshared_key: state.preshared_key.clone(),
+        });
+        let wanted = state.guest_key().filter(|_| terms.is_some());
+        drop(state);
+        self.remove_guest(former.filter(|_| former != wanted));
+        let Some((fingerprint, terms)) = wanted.zip(terms) else { return };
+
+        let guest = self.tables.guests.get(&fingerprint).cloned();
+        let guest = guest.unwrap_or_else(|| self.tables.new_peer());
+        self.tables.guests.insert(fingerprint, guest.clone());
+        let mut locked = self.device.lock(&guest, self.now, self.out);
+        let token = terms.invitation.token.clone();
+        locked.state.preshared_key = Some(token.secrets().1.clone());
+        locked.state.enrolment = Some(Arc::new(Enrolment::Guest(terms)));
+        self.tables.assign(&mut locked, Some(PeerKeys::new(token.guest_key())));
+        locked.keys_configured();
     }
 
     fn remove_peer(&mut self, fingerprint: Fingerprint) {
         let Some(peer) = self.tables.peers.remove(&fingerprint) else { return };
-        let mut locked = self.device.lock(&peer, self.now, self.out);
-        self.tables.route(&peer, &mut locked.state.allowed_ips, Vec::new());
-        locked.reset(None);
-        locked.drop_held();
-        (locked.state.key, locked.state.preshared_key) = (None, None);
-        self.device.work.lock().keys.forget(peer.suite, fingerprint);
-        self.device.schedule.lock().move_peer(&peer, locked.state.scheduled.take(), None);
+        let guest = peer.state.lock().guest_key();
+        self.remove_guest(guest);
+        self.erase(&peer);
+    }
+
+    fn remove_guest(&mut self, key: Option<Fingerprint>) {
+        if let Some(guest) = key.and_then(|key| self.tables.guests.remove(&key)) {
+            self.erase(&guest);
+        }
+    }
+
+    fn erase(&mut self, peer: &Arc<Peer>) {
+        let mut locked = self.device.lock(peer, self.now, self.out);
+        self.tables.route(peer, &mut locked.state.allowed_ips, Vec::new());
+        self.tables.assign(&mut locked, None);
+        (locked.state.preshared_key, locked.state.enrolment) = (None, None);
+        self.device.unsaved.lock().remove(&peer.serial);
+        self.device.schedule.lock().move_peer(peer, locked.state.scheduled.take(), None);
     }
 }
 
 impl LockedPeer<'_> {
-    /// Ends its sessions, and calls again if it was being called or is to be kept alive.
-    fn start_over(&mut self, local: Option<Arc<LocalKey>>) {
-        if self.state.disabled {
-            return self.reset(None);
-        }
-        let was_retrying = self.state.retries.is_retrying();
-        self.reset(local);
-        if was_retrying || self.state.persistent_keepalive.is_some() {
-            self.anything_sent();
-            self.restart_handshake();
-        }
-    }
-
-    /// Forgets all that depended on our key in the peer's suite.
-    fn reset(&mut self, local: Option<Arc<LocalKey>>) {
-        self.erase_sessions();
-        self.end_retries();
-        if let Some(sid) = self.state.answered.take() {
-            self.device.session_index.write().remove_answered(sid, self.peer);
-        }
-        let state = &mut *self.state;
-        state.epoch += 1;
-        (state.local, state.static_dh, state.spare) = (local, None, None);
-        (state.timers, state.failure) = (Timers::default(), None);
-        state.unconfirmed = None;
-    }
-
     fn set_endpoint(&mut self, endpoint: SocketAddr) {
         if self.state.path.is_none_or(|path| path.remote != endpoint) {
             (self.state.path, self.state.cookie) = (Some(Path::new(endpoint)), None);
@@ -264,7 +322,7 @@ impl LockedPeer<'_> {
         }
     }
 
-    fn restart_pending_handshake(&mut self) {
+    pub fn restart_pending_handshake(&mut self) {
         if self.state.retries.is_retrying() {
             self.restart_handshake();
         }

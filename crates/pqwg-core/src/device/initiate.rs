@@ -4,16 +4,17 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::work::Job;
+use super::work::{Credentials, Job};
 use super::{Device, locked::LockedPeer};
-use crate::handshake::{InitHello, Initiator, Refused, Remote, Role};
+use crate::handshake::{InitHello, Initiator, Refused, Role};
+use crate::keyring::LocalKey;
 use crate::limits::{MAX_JITTER_MILLIS, REKEY_AFTER_TIME, REKEY_ATTEMPT_TIME, REKEY_TIMEOUT};
-use crate::peer::{Attempt, InitConfResends, LocalKey, Next, Peer, Reply};
+use crate::peer::{Attempt, InitConfResends, Next, PairingId, Peer, Reply};
 use crate::session::Session;
 use crate::session_index::Slot;
 use crate::time::Moment;
 use crate::wire::{self, CookieReply, Hello, Macs, Part, Sid};
-use crate::{DropCause, Event, Failure, Now, Outcome, Output, Path};
+use crate::{DropCause, Event, Failure, Now, Outcome, Output, Path, Suite};
 
 const MAX_UNREAD_REPLIES: usize = 16;
 
@@ -28,12 +29,10 @@ pub(super) struct Answer {
 impl Device {
     /// Makes and sends one InitHello.
     pub(super) fn initiate(&self, peer: &Arc<Peer>, now: Now, out: &mut Output) {
-        if !self.lock(peer, now, out).begin_try() {
-            return;
-        }
-        let started = self.credentials(peer).and_then(|credentials| {
+        let Some(pairing) = self.lock(peer, now, out).begin_try() else { return };
+        let started = self.credentials(peer, pairing).and_then(|credentials| {
             let (ephemeral, to_responder) =
-                (self.ephemeral(peer.suite), self.encapsulation(peer, &credentials));
+                (self.ephemeral(credentials.suite()), self.encapsulation(peer, &credentials));
             let timestamp = self.stamper.lock().next(now.wall);
             Ok((
                 Initiator::start(&credentials.pair(), ephemeral, to_responder, timestamp)?,
@@ -44,10 +43,14 @@ impl Device {
         let mut locked = self.lock(peer, now, out);
         match started {
             Ok(((initiator, hello), credentials)) => {
-                if locked.state.epoch == credentials.epoch && locked.state.retries.ends.is_some() {
-                    locked.send_init_hello(initiator, hello, &credentials.remote);
+                if credentials.pairing_in(&mut locked.state).is_some()
+                    && locked.state.retries.ends.is_some()
+                {
+                    locked.send_init_hello(initiator, hello, &credentials);
                 }
             }
+            // The keys changed while this try was being made.
+            Err(DropCause::WrongKeyPair) => {}
             Err(cause) => {
                 self.counters.dropped(cause, 1);
                 locked.report_failure(Failure::KeyUnavailable);
@@ -64,17 +67,21 @@ impl Device {
         let mut locked = self.lock(peer, now, out);
         // Success, giving up and a change of keys all erase the attempt.
         let Some(attempt) = locked.state.retries.attempt(sid_i) else { return };
+        let (pairing, suite) = (attempt.pairing, attempt.suite);
         match result {
             Ok(keys) => {
-                let init_conf = keys.confirmation.and_then(|tag| {
-                    wire::init_conf(peer.suite, sid_i, sid_r, &tag, &attempt.mac_key)
-                });
-                let session = Session::new(&keys, Role::Initiator, sid_i, sid_r, received);
-                locked.succeed(session, init_conf, path);
+                let init_conf = keys
+                    .confirmation
+                    .and_then(|tag| wire::init_conf(suite, sid_i, sid_r, &tag, &attempt.mac_key));
+                let session =
+                    Session::new(&keys, (Role::Initiator, pairing), sid_i, sid_r, received);
+                if locked.state.pairing(pairing).is_some() {
+                    locked.succeed(session, suite, init_conf, path);
+                }
             }
             Err(Refused { cause, still_waiting }) => {
                 attempt.initiator = still_waiting;
-                self.refuse(peer.suite, cause);
+                self.refuse(suite, cause);
                 locked.note_refusal(cause);
                 locked.read_next_reply(sid_i);
             }
@@ -85,13 +92,15 @@ impl Device {
 impl LockedPeer<'_> {
     /// Starts a handshake, unless one is running.
     pub fn request_handshake(&mut self) {
-        if self.state.retries.is_retrying() || self.state.key.is_none() || self.state.disabled {
+        if self.state.retries.is_retrying() || self.state.is_closed || self.state.is_guest() {
             return;
         }
         self.state.retries.tries = 0;
         self.state.retries.ends = Some(self.now + REKEY_ATTEMPT_TIME);
         // WireGuard never sends two InitHellos within `REKEY_TIMEOUT`.
-        let spaced = self.state.retries.last_sent.filter(|_| !self.peer.suite.is_post_quantum());
+        let is_classical =
+            self.state.pairings.first().is_some_and(|it| !it.suite().is_post_quantum());
+        let spaced = self.state.retries.last_sent.filter(|_| is_classical);
         self.schedule_try(spaced.map_or(self.now, |last| last + REKEY_TIMEOUT));
     }
 
@@ -107,6 +116,7 @@ impl LockedPeer<'_> {
     /// Something has changed that may let a handshake through, so earlier tries do not count.
     pub fn restart_handshake(&mut self) {
         let retries = &mut self.state.retries;
+        retries.tries = 0;
         if retries.next != Next::Queued {
             (retries.next, retries.last_sent, retries.gave_up) = (Next::Never, None, false);
             self.request_handshake();
@@ -143,25 +153,30 @@ impl LockedPeer<'_> {
         wanted
     }
 
-    /// Sets the time of the next try. True if this one can go ahead.
-    fn begin_try(&mut self) -> bool {
-        if self.state.retries.next != Next::Queued {
-            return false;
+    /// Sets the time of the next try. Returns the pairing for this one, if it can go ahead.
+    fn begin_try(&mut self) -> Option<PairingId> {
+        let state = &mut *self.state;
+        if state.retries.next != Next::Queued {
+            return None;
         }
         let jitter = u64::from_le_bytes(*self.device.random()) % (MAX_JITTER_MILLIS + 1);
-        let patience =
-            self.state.retries.begin_try(self.peer.suite) + Duration::from_millis(jitter);
-        self.schedule_try(self.now + patience);
-        match (&self.state.local, self.state.path) {
+        let (pairing, patience) = state.retries.begin_try(&state.pairings);
+        self.schedule_try(self.now + patience + Duration::from_millis(jitter));
+        match (pairing, self.state.path) {
             (None, _) => self.report_failure(Failure::NoPrivateKey),
             (_, None) => self.report_failure(Failure::NoEndpoint),
-            _ => return true,
+            _ => return pairing,
         }
-        false
+        None
     }
 
-    fn send_init_hello(&mut self, initiator: Box<Initiator>, hello: InitHello, remote: &Remote) {
-        let suite = self.peer.suite;
+    fn send_init_hello(
+        &mut self,
+        initiator: Box<Initiator>,
+        hello: InitHello,
+        credentials: &Credentials,
+    ) {
+        let (suite, remote) = (credentials.suite(), &credentials.remote);
         let mut index = self.device.session_index.write();
         let sid = self.device.unused_sid(&index);
         index.insert(sid, Slot::Attempt(self.peer.clone()));
@@ -176,6 +191,8 @@ impl LockedPeer<'_> {
         (self.state.retries.last_sent, self.state.retries.awaits_reply) = (Some(self.now), true);
 
         let attempt = Attempt {
+            pairing: credentials.pairing,
+            suite,
             sid,
             datagrams,
             resent_with_cookie: false,
@@ -185,7 +202,7 @@ impl LockedPeer<'_> {
             unread: VecDeque::new(),
             initiator: Some(initiator),
         };
-        if let Some(oldest) = self.state.retries.add(suite, attempt) {
+        if let Some(oldest) = self.state.retries.add(attempt) {
             self.device.session_index.write().remove(oldest.sid);
         }
     }
@@ -197,10 +214,10 @@ impl LockedPeer<'_> {
         part: &Part,
         path: Path,
     ) -> Result<(), DropCause> {
-        if part.suite != self.peer.suite {
+        let attempt = self.state.retries.attempt(sid_i).ok_or(DropCause::UnknownSession)?;
+        if part.suite != attempt.suite {
             return Err(DropCause::WrongSuite);
         }
-        let attempt = self.state.retries.attempt(sid_i).ok_or(DropCause::UnknownSession)?;
         if !part.macs.has_valid_mac1(&attempt.mac_key) {
             return Err(DropCause::BadMac1);
         }
@@ -219,7 +236,8 @@ impl LockedPeer<'_> {
 
     /// Queues the attempt's oldest unread RespHello, unless one is being read or `esk` is spent.
     fn read_next_reply(&mut self, sid_i: Sid) {
-        if let Some(local) = self.state.local.clone()
+        if let Some(pairing) = self.state.retries.attempt(sid_i).map(|attempt| attempt.pairing)
+            && let Some(local) = self.state.pairing(pairing).map(|pairing| pairing.local.clone())
             && let Some(attempt) = self.state.retries.attempt(sid_i)
             && let Some(reply) = attempt.unread.pop_front_if(|_| attempt.initiator.is_some())
             && let Some(initiator) = attempt.initiator.take()
@@ -235,7 +253,7 @@ impl LockedPeer<'_> {
         let mac1 = Macs::of_first(&attempt.datagrams).mac1();
         let cookie = attempt.cookie_key.open(reply, &mac1).ok_or(DropCause::BadHandshake)?;
         // WireGuard keeps the cookie for its next try.
-        if self.peer.suite.is_post_quantum()
+        if attempt.suite.is_post_quantum()
             && !std::mem::replace(&mut attempt.resent_with_cookie, true)
         {
             let mut datagrams = attempt.datagrams.clone();
@@ -246,13 +264,13 @@ impl LockedPeer<'_> {
         Ok(())
     }
 
-    fn succeed(&mut self, session: Session, init_conf: Option<Vec<u8>>, path: Path) {
+    fn succeed(&mut self, session: Session, suite: Suite, init_conf: Option<Vec<u8>>, path: Path) {
         let sid = session.local_sid;
         // The attempt's sid passes to the session without ever being free.
         self.state.retries.attempts.retain(|attempt| attempt.sid != sid);
         self.end_retries();
-        self.heard_from(path, Hello::Resp.layout(self.peer.suite).wire_len());
-        self.install(Arc::new(session), Some(REKEY_AFTER_TIME));
+        self.heard_from(path, Hello::Resp.layout(suite).wire_len());
+        self.install(Arc::new(session), suite, Some(REKEY_AFTER_TIME));
 
         if let Some(datagram) = init_conf {
             self.send_handshake(&datagram);
@@ -280,13 +298,18 @@ impl LockedPeer<'_> {
             if self.state.retries.is_retrying() {
                 self.state.retries.gave_up = true;
                 self.drop_held();
-                self.out.report(Event::GaveUp { peer: self.peer.fingerprint });
+                self.report(Event::GaveUp { peer: self.state.fingerprint() });
             }
             self.end_retries();
         } else if matches!(self.state.retries.next, Next::At(next) if next <= self.now) {
             if std::mem::take(&mut self.state.retries.awaits_reply) {
-                self.device.counters.handshake(self.peer.suite, Outcome::TimedOut);
-                self.note_timeout();
+                if let Some(latest) = self.state.retries.attempts.last() {
+                    self.device.counters.handshake(latest.suite, Outcome::TimedOut);
+                }
+                // A peer that does not know our newest key yet has not failed.
+                if self.state.retries.has_tried_all(&self.state.pairings) {
+                    self.note_timeout();
+                }
                 let attempts = self.state.retries.attempts.iter_mut();
                 attempts.flat_map(|attempt| &mut attempt.initiator).for_each(|late| late.shrink());
                 // The address that we send from may be what stopped working.

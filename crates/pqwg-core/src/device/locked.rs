@@ -12,7 +12,7 @@ use crate::peer::{Peer, PeerState, UnconfirmedCalls};
 use crate::session::Session;
 use crate::session_index::Slot;
 use crate::time::Moment;
-use crate::{DropCause, Event, Failure, Now, Outcome, Output, Path};
+use crate::{DropCause, Event, Failure, Now, Outcome, Output, Path, Suite};
 
 /// Dropping it reschedules the peer, so no change to a timer can be forgotten.
 pub(super) struct LockedPeer<'a> {
@@ -61,7 +61,14 @@ impl LockedPeer<'_> {
     pub fn send_handshake(&mut self, datagrams: &[u8]) {
         if let Some(path) = self.state.path {
             self.state.tx_bytes += datagrams.len() as u64;
-            self.out.send(path, Some(self.peer.fingerprint), datagrams);
+            self.out.send(path, Some(self.state.fingerprint()), datagrams);
+        }
+    }
+
+    /// The caller knows nothing of guests.
+    pub fn report(&mut self, event: Event) {
+        if !self.state.is_guest() {
+            self.out.report(event);
         }
     }
 
@@ -79,15 +86,18 @@ impl LockedPeer<'_> {
         self.state.is_silent = false;
         self.state.retries.gave_up = false;
         if self.state.path.replace(path).is_none_or(|old| old.remote != path.remote) {
-            self.out.report(Event::EndpointChanged {
-                peer: self.peer.fingerprint,
+            self.report(Event::EndpointChanged {
+                peer: self.state.fingerprint(),
                 endpoint: path.remote,
             });
         }
     }
 
     /// Makes a confirmed session the one that we send on.
-    pub fn install(&mut self, session: Arc<Session>, rekey_after: Option<Duration>) {
+    pub fn install(&mut self, session: Arc<Session>, suite: Suite, rekey_after: Option<Duration>) {
+        let pairing = session.pairing;
+        let is_another_pair =
+            self.state.sessions.last().is_some_and(|last| last.pairing != pairing);
         let mut index = self.device.session_index.write();
         if self.state.sessions.is_full() {
             index.remove(self.state.sessions.remove(0).local_sid);
@@ -100,8 +110,10 @@ impl LockedPeer<'_> {
         self.state.last_handshake = Some(self.clocks.wall);
         self.state.unconfirmed = None;
         self.state.timers.session_confirmed(self.now);
-        self.device.counters.handshake(self.peer.suite, Outcome::Completed);
-        self.out.report(Event::Connected { peer: self.peer.fingerprint });
+        self.device.counters.handshake(suite, Outcome::Completed);
+        self.report(Event::Connected { peer: self.state.fingerprint() });
+        self.promote(pairing);
+        self.session_began(is_another_pair);
     }
 
     /// Notes why a handshake failed, if that is news. Anyone can provoke this, so it is only shown.
@@ -124,8 +136,8 @@ impl LockedPeer<'_> {
         let earlier = self.state.unconfirmed.take();
         let calls = UnconfirmedCalls::after(earlier.as_deref(), source, self.clocks);
         if calls.are_failing() && !earlier.is_some_and(|earlier| earlier.are_failing()) {
-            let (peer, reason) = (self.peer.fingerprint, Failure::Unconfirmed);
-            self.out.report(Event::HandshakeFailed { peer, reason });
+            let (peer, reason) = (self.state.fingerprint(), Failure::Unconfirmed);
+            self.report(Event::HandshakeFailed { peer, reason });
         }
         self.state.unconfirmed = Some(Box::new(calls));
     }
@@ -148,13 +160,16 @@ impl LockedPeer<'_> {
         if !(explained && matches!(reason, Failure::NoReply | Failure::NoEndpoint)) {
             self.state.failure = Some(reason);
         }
-        self.out.report(Event::HandshakeFailed { peer: self.peer.fingerprint, reason });
+        self.report(Event::HandshakeFailed { peer: self.state.fingerprint(), reason });
     }
 
     pub fn erase_sessions(&mut self) {
         let mut index = self.device.session_index.write();
         self.state.sessions.drain(..).for_each(|session| index.remove(session.local_sid));
-        self.state.timers.init_conf = None;
+        (self.state.timers.init_conf, self.state.timers.control) = (None, None);
+        if let Some(channel) = &mut self.state.channel {
+            channel.clear();
+        }
     }
 
     pub fn drop_held(&mut self) {

@@ -6,20 +6,27 @@
 //! | `initiate`, `respond` | the two roles of the handshake |
 //! | `work` | the public-key work that they queue |
 //! | `locked` | what both roles do to a peer |
+//! | `pairings` | which of our keys go with which of a peer's |
+//! | `control`, `key_updates` | control messages, and what they ask of the caller |
 //! | `drops` | the events that tell of drops |
 //! | `timeout`, `configure`, `status` | the rest of the interface |
 //!
 //! Locks are taken in this order: `tables`, one peer's state, then any one of the rest, with
 //! a generator last of all. None is held during public-key work: a handshake takes a snapshot,
-//! computes, and commits only if the peer's epoch has not moved.
+//! computes, and commits only if the peer's epoch has not moved and its pairing is still there.
 
 #[cfg(feature = "boringtun")]
 pub mod boringtun;
 mod configure;
+mod control;
 mod drops;
+#[cfg(any(fuzzing, test))]
+pub mod fuzzing;
 mod initiate;
+mod key_updates;
 mod locked;
 mod open;
+mod pairings;
 mod respond;
 mod seal;
 mod status;
@@ -28,7 +35,7 @@ mod tests;
 mod timeout;
 mod work;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -36,22 +43,23 @@ use std::sync::atomic::AtomicUsize;
 use parking_lot::{Mutex, RwLock};
 use zeroize::{Zeroize, Zeroizing};
 
+pub use self::key_updates::KeyUpdate;
 pub use self::seal::Sealer;
 pub(crate) use self::seal::Staged;
 pub use self::status::{Call, PeerStatus};
 use self::work::Work;
+use crate::Fingerprint;
 use crate::admission::Admission;
 use crate::counters::AtomicCounters;
 use crate::crypto::{random::Random, with_stack_wiped};
-use crate::peer::{HeldBudget, LocalKey, Peer};
+use crate::keyring::Keyring;
+use crate::peer::{HeldBudget, Peer};
 use crate::routes::Routes;
 use crate::sampler::Sampler;
 use crate::schedule::Schedule;
 use crate::session_index::SessionIndex;
-use crate::suite::SUITE_COUNT;
 use crate::time::Stamper;
 use crate::wire::Sid;
-use crate::{Fingerprint, Suite};
 
 const DEFAULT_MTU: usize = 1420;
 
@@ -66,6 +74,7 @@ const DEFAULT_MTU: usize = 1420;
 /// | datagrams have arrived | [`open`](Self::open) |
 /// | the output [wants a handshake](crate::Output::wants_handshake) | [`run_handshake`](Self::run_handshake), until it is false |
 /// | a [deadline](crate::Output::deadline) has come | [`handle_timeout`](Self::handle_timeout) |
+/// | a [key update waits](crate::Event::KeyUpdateWaiting) | [`key_updates`](Self::key_updates), and store them |
 ///
 /// The [crate's front page](crate) has an example.
 pub struct Device {
@@ -75,6 +84,8 @@ pub struct Device {
     work: Mutex<Work>,
     schedule: Mutex<Schedule>,
     stamper: Mutex<Stamper>,
+    /// The peers that may have a key update, by their serial numbers.
+    unsaved: Mutex<BTreeMap<u64, Arc<Peer>>>,
     /// Used only where the stack is wiped afterwards: one old state yields every key drawn since.
     random: Mutex<Random>,
     /// For the packet path, whose stack is not wiped.
@@ -90,10 +101,21 @@ pub struct Device {
 /// What only `apply` changes.
 #[derive(Default)]
 struct Tables {
-    keys: [Option<Arc<LocalKey>>; SUITE_COUNT],
+    keyring: Arc<Keyring>,
     peers: HashMap<Fingerprint, Arc<Peer>>,
+    /// The same peers by their next keys.
+    successors: HashMap<Fingerprint, Arc<Peer>>,
+    /// The holders of tokens, by their throw-away keys.
+    guests: HashMap<Fingerprint, Arc<Peer>>,
     routes: Routes<Arc<Peer>>,
     peers_added: u64,
+}
+
+impl Tables {
+    /// Whoever may call with `key`. A guest comes first, since an invited peer starts with its key.
+    fn holder_of(&self, key: Fingerprint) -> Option<&Arc<Peer>> {
+        [&self.guests, &self.peers, &self.successors].into_iter().find_map(|table| table.get(&key))
+    }
 }
 
 impl Device {
@@ -114,6 +136,7 @@ impl Device {
             work: Mutex::default(),
             schedule: Mutex::default(),
             stamper: Mutex::default(),
+            unsaved: Mutex::default(),
             random: Mutex::new(random),
             cookie_random: Mutex::new(cookie_random),
             mtu: AtomicUsize::new(DEFAULT_MTU),
@@ -132,11 +155,11 @@ impl Device {
         index.unused_sid(|| *self.random())
     }
 
-    fn local_key(&self, suite: Suite) -> Option<Arc<LocalKey>> {
-        self.tables.read().keys[suite as usize].clone()
+    fn keyring(&self) -> Arc<Keyring> {
+        self.tables.read().keyring.clone()
     }
 
-    fn find_peer(&self, fingerprint: Fingerprint) -> Option<Arc<Peer>> {
+    pub(crate) fn find_peer(&self, fingerprint: Fingerprint) -> Option<Arc<Peer>> {
         self.tables.read().peers.get(&fingerprint).cloned()
     }
 }

@@ -18,6 +18,15 @@ use crate::{DropCause, Fingerprint, Now, Output, Path, ip};
 /// Transport packets in a row that came by one path, for one session.
 type Run<'d> = ArrayVec<Packet<'d>, MAX_BATCH>;
 
+/// Where a run came from.
+struct Opened {
+    peer: Arc<Peer>,
+    name: Fingerprint,
+    session: Arc<Session>,
+    /// The mask of its packets that are authentic and new.
+    fresh: u64,
+}
+
 impl Device {
     /// Takes datagrams from the network, each with the path that it came by.
     ///
@@ -35,7 +44,7 @@ impl Device {
         let mut flush = |run: &mut Run<'d>, run_of: Option<(Sid, Path)>, out: &mut Output| {
             let Some((sid, path)) = run_of else { return };
             match self.open_run(sid, path, run, now, out) {
-                Ok((peer, fresh)) => self.deliver_run(&peer, run, fresh, now, out, &mut deliver),
+                Ok(opened) => self.deliver_run(opened, run, now, out, &mut deliver),
                 Err(cause) => self.counters.dropped(cause, run.len()),
             }
             run.clear();
@@ -97,7 +106,6 @@ impl Device {
         }
     }
 
-    /// Decrypts a run, and returns the mask of its packets that are authentic and new.
     fn open_run(
         &self,
         sid: Sid,
@@ -105,7 +113,7 @@ impl Device {
         run: &mut Run,
         now: Now,
         out: &mut Output,
-    ) -> Result<(Arc<Peer>, u64), DropCause> {
+    ) -> Result<Opened, DropCause> {
         let slot = self.session_index.read().get(sid);
         let (peer, mut session, unconfirmed) = match slot {
             Some(Slot::Session(peer, session)) => (peer, session, None),
@@ -132,34 +140,34 @@ impl Device {
         if fresh != 0 {
             locked.transport_received(&session, path, selected(run.iter(), fresh));
         }
+        let name = locked.state.fingerprint();
         drop(locked);
 
         self.counters.dropped(DropCause::BadTag, run.len() - authentic.count_ones() as usize);
         self.counters.dropped(DropCause::Replay, (authentic & !fresh).count_ones() as usize);
-        Ok((peer, fresh))
+        Ok(Opened { peer, name, session, fresh })
     }
 
     fn deliver_run<'d>(
         &self,
-        peer: &Arc<Peer>,
+        Opened { ref peer, name, session, fresh }: Opened,
         run: &mut Run<'d>,
-        fresh: u64,
         now: Now,
         out: &mut Output,
         deliver: &mut impl FnMut(Fingerprint, &'d mut [u8]),
     ) {
         let mut last_allowed: Option<IpAddr> = None;
         for Packet { data, .. } in selected(run.drain(..), fresh).filter(carries_data) {
-            let Some(header) = ip::Header::parse(&data[..data.len() - TAG_LEN]) else {
-                self.counters.dropped(DropCause::NotIp, 1);
+            let len = data.len() - TAG_LEN;
+            let Some(header) = ip::Header::parse(&data[..len]) else {
+                self.receive_control((peer, &session), &mut data[..len], now, out);
                 continue;
             };
             if last_allowed == Some(header.source) || self.owns(peer, header.source) {
                 last_allowed = Some(header.source);
-                deliver(peer.fingerprint, &mut data[..header.len]);
+                deliver(name, &mut data[..header.len]);
             } else {
-                let sender = Some(peer.fingerprint);
-                self.drop_packet(DropCause::SourceNotAllowed, sender, header, now, out);
+                self.drop_packet(DropCause::SourceNotAllowed, Some(name), header, now, out);
             }
         }
     }

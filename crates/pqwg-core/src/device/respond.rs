@@ -7,14 +7,15 @@ use super::work::Credentials;
 use super::{Device, locked::LockedPeer};
 use crate::admission::Waiting;
 use crate::crypto::symmetric::equal;
-use crate::handshake::{Checked, Introduced, ResponderCoins, Role};
+use crate::handshake::{Checked, Introduced, Purpose, ResponderCoins, Role};
 use crate::limits::{REJECT_AFTER_TIME, REKEY_TIMEOUT, RESPONDER_REKEYS_AFTER};
-use crate::peer::{Next, Peer};
+use crate::peer::{Next, Pairing, PairingId, Peer};
+use crate::peer_keys::PairName;
 use crate::session::Session;
 use crate::session_index::{Answered, Slot};
 use crate::time::Timestamp;
 use crate::wire::{self, CookieReply, Hello, INIT_CONF_LEN, InitConf, Macs, Part, Sid};
-use crate::{DropCause, Fingerprint, Now, Outcome, Output, Path};
+use crate::{DropCause, Fingerprint, Now, Outcome, Output, Path, Suite};
 
 impl Device {
     /// The cheap checks on one datagram of an InitHello. What passes them waits for `respond`.
@@ -30,10 +31,12 @@ impl Device {
             self.report_refusal(cause, (path, part.suite), None, now, out);
             Err(cause)
         };
-        let Some(local) = self.local_key(part.suite) else { return refuse(DropCause::WrongSuite) };
-        if !part.macs.has_valid_mac1(&local.mac1_key) {
-            return refuse(DropCause::BadMac1);
+        let keyring = self.keyring();
+        if keyring.in_suite(part.suite).next().is_none() {
+            return refuse(DropCause::WrongSuite);
         }
+        let local = keyring.in_suite(part.suite).find(|it| part.macs.has_valid_mac1(&it.mac1_key));
+        let Some(local) = local else { return refuse(DropCause::BadMac1) };
 
         let mut admission = self.admission.lock();
         let fresh = || self.cookie_random.lock().draw();
@@ -48,7 +51,13 @@ impl Device {
             }
             return Err(DropCause::CookieRequired);
         }
-        if admission.admit(path, sid_i, part, has_cookie, now.monotonic, &self.counters) {
+        if admission.admit(
+            (path, local.fingerprint(), sid_i),
+            part,
+            has_cookie,
+            now.monotonic,
+            &self.counters,
+        ) {
             out.request_handshake();
         }
         let deadline = admission.deadline();
@@ -74,17 +83,13 @@ impl Device {
         now: Now,
         out: &mut Output,
     ) -> Result<(), DropCause> {
-        let local = self.local_key(hello.suite).ok_or(DropCause::WrongSuite)?;
-        let introduced = Introduced::read(local.identity(), &hello.body)?;
+        let local = self.keyring().get(hello.recipient).cloned().ok_or(DropCause::BadMac1)?;
+        let introduced = Introduced::read(local.identity(), Purpose::Session, &hello.body)?;
         let named = *caller.insert(Fingerprint::of(hello.suite, &introduced.id_i));
-        let peer = self.find_peer(named).ok_or(DropCause::UnknownPeer)?;
-        if peer.suite != hello.suite {
-            return Err(DropCause::WrongSuite);
-        }
-        let answered = self.credentials(&peer).and_then(|credentials| {
-            if !Arc::ptr_eq(&credentials.local, &local) {
-                return Err(DropCause::BadHandshake);
-            }
+        let peer = self.tables.read().holder_of(named).cloned().ok_or(DropCause::UnknownPeer)?;
+        let pair = PairName { own: hello.recipient, theirs: named };
+        let pairing = self.lock(&peer, now, out).find_pairing(pair, hello.suite)?;
+        let answered = self.credentials(&peer, pairing).and_then(|credentials| {
             let checked = introduced.check(&credentials.pair())?;
             self.answer(hello, checked, &peer, &credentials, now, out)
         });
@@ -104,7 +109,8 @@ impl Device {
         let (timestamp, transcript_hash, mac_key) =
             (checked.timestamp, checked.transcript_hash(), checked.mac_key.clone());
         // Checked here to spare the work, and again below where it cannot race.
-        self.lock(peer, now, out).check_current(credentials.epoch, timestamp)?;
+        let made_in = (credentials.epoch, credentials.pairing);
+        self.lock(peer, now, out).check_current(made_in, timestamp)?;
         if self.session_index.read().has_answered(&transcript_hash) {
             return Err(DropCause::Duplicate);
         }
@@ -115,7 +121,7 @@ impl Device {
         let (body, outcome) = checked.respond(&credentials.pair(), coins, to_initiator)?;
 
         let mut locked = self.lock(peer, now, out);
-        locked.check_current(credentials.epoch, timestamp)?;
+        locked.check_current(made_in, timestamp)?;
         let mut index = self.session_index.write();
         if index.has_answered(&transcript_hash) {
             return Err(DropCause::Duplicate);
@@ -125,6 +131,8 @@ impl Device {
         let answered = Answered {
             peer: peer.clone(),
             epoch: credentials.epoch,
+            pairing: credentials.pairing,
+            suite,
             sid_i,
             sid_r,
             sent: now.monotonic,
@@ -143,7 +151,13 @@ impl Device {
         if suite.is_post_quantum() {
             locked.out.send(hello.path, None, &datagrams);
         } else {
-            locked.answer_as_wireguard(hello.path, timestamp, sid_r, datagrams);
+            locked.answer_as_wireguard(
+                credentials.pairing,
+                hello.path,
+                timestamp,
+                sid_r,
+                datagrams,
+            );
         }
         locked.note_answer(hello.path.remote);
         drop(locked);
@@ -160,8 +174,7 @@ impl Device {
         now: Now,
         out: &mut Output,
     ) -> Result<(), DropCause> {
-        let expected =
-            answered.outcome.confirmation.filter(|_| init_conf.suite == answered.peer.suite);
+        let expected = answered.outcome.confirmation.filter(|_| init_conf.suite == answered.suite);
         let expected = expected.ok_or(DropCause::WrongSuite)?;
         if !init_conf.macs.has_valid_mac1(&answered.mac_key) {
             return Err(DropCause::BadMac1);
@@ -177,34 +190,50 @@ impl Device {
 }
 
 impl LockedPeer<'_> {
-    /// Whether a handshake begun in `epoch`, and stamped so, may still make a session.
-    fn check_current(&self, epoch: u64, timestamp: Timestamp) -> Result<(), DropCause> {
+    fn find_pairing(&self, pair: PairName, suite: Suite) -> Result<PairingId, DropCause> {
+        let keys = self.state.keys.as_ref().ok_or(DropCause::UnknownPeer)?;
+        // A classical key is its own fingerprint, so it can pose as any other.
+        let mut keys = keys.next_key.iter().chain([&keys.key]);
+        if !keys.any(|key| (key.fingerprint(), key.suite()) == (pair.theirs, suite)) {
+            return Err(DropCause::WrongSuite);
+        }
+        let pairing = self.state.pairings.iter().find(|pairing| pairing.name() == pair);
+        Ok(pairing.ok_or(DropCause::WrongKeyPair)?.id)
+    }
+
+    /// The pairing of a handshake that began so, and is stamped so, if it may still make a session.
+    fn check_current(
+        &mut self,
+        (epoch, pairing): (u64, PairingId),
+        timestamp: Timestamp,
+    ) -> Result<&mut Pairing, DropCause> {
         if self.state.epoch != epoch {
             return Err(DropCause::UnknownPeer);
         }
-        match timestamp.cmp(&self.state.last_timestamp) {
-            std::cmp::Ordering::Greater => Ok(()),
+        let pairing = self.state.pairing(pairing).ok_or(DropCause::WrongKeyPair)?;
+        match timestamp.cmp(&pairing.last_timestamp) {
+            std::cmp::Ordering::Greater => Ok(pairing),
             std::cmp::Ordering::Equal => Err(DropCause::Duplicate),
             std::cmp::Ordering::Less => Err(DropCause::StaleTimestamp),
         }
     }
 
     /// WireGuard trusts an InitHello: it commits the timestamp and the endpoint at once, and keeps
-    /// one unconfirmed session for each peer.
+    /// one unconfirmed session for each pair of keys.
     fn answer_as_wireguard(
         &mut self,
+        pairing: PairingId,
         path: Path,
         timestamp: Timestamp,
         sid_r: Sid,
         mut resp_hello: Vec<u8>,
     ) {
-        self.state.last_timestamp = timestamp;
-        self.heard_from(path, Hello::Init.layout(self.peer.suite).wire_len());
-        if let Some(earlier) =
-            self.state.answered.replace(sid_r).filter(|&earlier| earlier != sid_r)
-        {
+        let Some(pairing) = self.state.pairing(pairing) else { return };
+        pairing.last_timestamp = timestamp;
+        if let Some(earlier) = pairing.answered.replace(sid_r).filter(|&earlier| earlier != sid_r) {
             self.device.session_index.write().remove_answered(earlier, self.peer);
         }
+        self.heard_from(path, Hello::Init.layout(Suite::WireGuard).wire_len());
         if let Some(cookie) = self.state.fresh_cookie(self.now) {
             wire::set_mac2(&mut resp_hello, &cookie);
         }
@@ -244,10 +273,14 @@ impl LockedPeer<'_> {
             _ => return Err(DropCause::UnknownSession),
         }
 
-        let suite = self.peer.suite;
+        if self.state.pairing(answered.pairing).is_none() {
+            return self.confirm_late(answered, session);
+        }
+        let suite = answered.suite;
         if suite.is_post_quantum() {
-            self.check_current(answered.epoch, answered.timestamp)?;
-            self.state.last_timestamp = answered.timestamp;
+            let pairing =
+                self.check_current((answered.epoch, answered.pairing), answered.timestamp)?;
+            pairing.last_timestamp = answered.timestamp;
             self.state.rx_bytes += Hello::Init.layout(suite).wire_len() as u64;
             self.state.tx_bytes += Hello::Resp.layout(suite).wire_len() as u64;
         }
@@ -259,7 +292,11 @@ impl LockedPeer<'_> {
         // Plain WireGuard's responder leaves rekeying to the initiator, but a crossing can leave
         // a pair with no initiator.
         let rekey_after = RESPONDER_REKEYS_AFTER[usize::from(answered.our_id_is_greater)];
-        self.install(session.clone(), (crossed || suite.is_post_quantum()).then_some(rekey_after));
+        self.install(
+            session.clone(),
+            suite,
+            (crossed || suite.is_post_quantum()).then_some(rekey_after),
+        );
         // Keepalives that stayed in step would make every rekey cross again.
         if crossed && !answered.our_id_is_greater {
             let early = self.state.persistent_keepalive.map(|interval| self.now + interval / 2);

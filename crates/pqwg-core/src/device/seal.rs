@@ -185,14 +185,14 @@ impl LockedPeer<'_> {
         {
             self.request_handshake();
         }
-        Some(Permit { session, first_counter, path, peer: self.peer.fingerprint })
+        Some(Permit { session, first_counter, path, peer: self.state.fingerprint() })
     }
 
     fn hold(&mut self, run: &[Staged]) {
-        if self.state.key.is_none() {
+        if self.state.keys.is_none() {
             return self.device.counters.dropped(DropCause::NoRoute, run.len());
         }
-        if self.state.disabled {
+        if self.state.is_closed {
             return self.device.counters.dropped(DropCause::Disabled, run.len());
         }
         for one in run {
@@ -204,11 +204,8 @@ impl LockedPeer<'_> {
 
     /// Sends the packets that waited for a session. False if there were none.
     pub fn send_held(&mut self) -> bool {
-        let (held, mtu) = (self.state.held.take(&self.device.held), self.device.mtu.load(Relaxed));
-        let stage = |packet: Box<[u8]>| {
-            Staged::new(packet.len(), mtu, self.out, |slot| slot.copy_from_slice(&packet))
-        };
-        let run: Vec<Staged> = held.into_iter().map(stage).collect();
+        let held = self.state.held.take(&self.device.held);
+        let run = self.stage(held);
         if run.is_empty() {
             return false;
         }
@@ -217,6 +214,23 @@ impl LockedPeer<'_> {
             None => self.hold(&run),
         }
         true
+    }
+
+    /// Sends packets that need no route, and that are lost without a session.
+    pub fn send_plain(&mut self, packets: impl Iterator<Item: AsRef<[u8]>>) {
+        let run = self.stage(packets);
+        match self.permit(&run) {
+            Some(permit) => permit.seal(&run, self.out),
+            None => run.iter().for_each(|one| self.out.bytes(one.datagram.clone()).fill(0)),
+        }
+    }
+
+    fn stage(&mut self, packets: impl IntoIterator<Item: AsRef<[u8]>>) -> Vec<Staged> {
+        let mtu = self.device.mtu.load(Relaxed);
+        let mut stage = |packet: &[u8]| {
+            Staged::new(packet.len(), mtu, self.out, |slot| slot.copy_from_slice(packet))
+        };
+        packets.into_iter().map(|packet| stage(packet.as_ref())).collect()
     }
 
     /// Without a session, a handshake serves the same purpose.

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 use super::{Device, Tables};
 use crate::peer::Peer;
-use crate::{Counters, Failure, Fingerprint, Now, PeerConfig, PrivateKey};
+use crate::{Counters, Failure, Fingerprint, KeyChange, Now, PeerConfig, PrivateKey};
 
 /// One peer at one moment.
 #[derive(Clone, Debug)]
@@ -31,6 +31,10 @@ pub struct PeerStatus {
     pub last_heard: Option<SystemTime>,
     /// The latest InitHello that we answered, until a handshake is confirmed.
     pub unconfirmed_call: Option<Call>,
+    /// The key of ours that the last confirmed session had.
+    pub own_key_in_use: Option<Fingerprint>,
+    /// How a change of keys stands, if one is wanted or was refused.
+    pub key_change: Option<KeyChange>,
 }
 
 /// An InitHello in a peer's name.
@@ -44,9 +48,9 @@ pub struct Call {
 }
 
 impl Device {
-    /// Our keys, in the order of their suites.
+    /// Our keys, in the order of their suites, without the old ones.
     pub fn private_keys(&self) -> Vec<PrivateKey> {
-        self.tables.read().keys.iter().flatten().map(|local| local.private.clone()).collect()
+        self.tables.read().keyring.current.iter().flatten().cloned().collect()
     }
 
     /// One peer, if it is configured.
@@ -57,7 +61,7 @@ impl Device {
 
     /// The peer to which a packet for `destination` would go.
     pub fn peer_for(&self, destination: IpAddr) -> Option<Fingerprint> {
-        self.tables.read().routes.lookup(destination).map(|peer| peer.fingerprint)
+        self.tables.read().routes.lookup(destination).map(|peer| peer.state.lock().fingerprint())
     }
 
     /// All peers, in the order in which they were added.
@@ -82,8 +86,17 @@ impl Device {
 impl Tables {
     fn status(&self, peer: &Arc<Peer>, now: Now) -> Option<PeerStatus> {
         let state = peer.state.lock();
+        let keys = state.keys.as_ref()?;
+        let current = || Some(keys.current(&state.keyring.public)?.0.fingerprint());
+        let confirmed = state.confirmed.as_ref().map(|pair| pair.own);
+        let own_key = confirmed.filter(|&own| state.keyring.get(own).is_some()).or_else(current);
         let config = PeerConfig {
-            key: state.key.clone()?,
+            key: keys.key.clone(),
+            own_key: keys.own_key,
+            next_key: keys.next_key.clone(),
+            next_own_key: keys.next_own_key,
+            has_fixed_endpoint: state.has_fixed_endpoint,
+            invitation: state.invitation().cloned().map(Box::new),
             preshared_key: state.preshared_key.clone(),
             endpoint: state.path.map(|path| path.remote),
             allowed_ips: state
@@ -103,8 +116,8 @@ impl Tables {
             calls.are_failing() && !is_over
         });
         let failure = match state.failure {
-            _ if state.disabled => None,
-            _ if state.local.is_none() => Some(Failure::NoPrivateKey),
+            _ if state.is_closed => None,
+            _ if state.pairings.is_empty() => Some(Failure::NoPrivateKey),
             None | Some(Failure::NoReply | Failure::NoEndpoint) if calls_in_vain => {
                 Some(Failure::Unconfirmed)
             }
@@ -120,6 +133,8 @@ impl Tables {
             unresponsive: connected && (state.is_silent || calls_in_vain),
             last_heard: state.last_heard,
             unconfirmed_call: state.unconfirmed.as_ref().map(|calls| calls.latest()),
+            own_key_in_use: own_key.filter(|_| state.last_handshake.is_some()),
+            key_change: state.key_change(now),
         })
     }
 }

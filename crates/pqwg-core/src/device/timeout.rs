@@ -63,10 +63,13 @@ impl LockedPeer<'_> {
 
         if fires(&mut self.state.timers.erase_keys) {
             self.erase_sessions();
-            self.out.report(Event::Expired { peer: self.peer.fingerprint });
+            self.report(Event::Expired { peer: self.state.fingerprint() });
         }
         self.run_retry_timers();
         self.resend_init_conf();
+        if fires(&mut self.state.timers.control) {
+            self.repeat_control();
+        }
         if fires(&mut self.state.timers.unanswered) {
             self.state.forget_local_address();
             self.request_handshake();

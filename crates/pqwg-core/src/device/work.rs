@@ -7,9 +7,10 @@ use super::{Device, initiate::Answer};
 use crate::background::BackgroundLine;
 use crate::crypto::kem::Encapsulation;
 use crate::crypto::{Secret, with_stack_wiped};
-use crate::handshake::{Ephemeral, Pair, Remote, dh};
+use crate::handshake::{Ephemeral, Pair, Purpose, Remote, dh};
 use crate::key_cache::KeyCache;
-use crate::peer::{LocalKey, Peer};
+use crate::keyring::LocalKey;
+use crate::peer::{Pairing, PairingId, Peer, PeerState};
 use crate::suite::SUITE_COUNT;
 use crate::{DropCause, Now, Outcome, Output, PeerKey, PresharedKey, Suite};
 
@@ -21,11 +22,12 @@ pub(super) enum Job {
     Initiate(Arc<Peer>),
     Background(Arc<Peer>),
     Finish(Arc<Peer>, Box<Answer>),
+    Control(Arc<Peer>),
 }
 
 enum Preparation {
     Ephemeral(Suite),
-    Encapsulation(Arc<Peer>),
+    Encapsulation(Arc<Peer>, PairingId),
 }
 
 #[derive(Default)]
@@ -33,6 +35,7 @@ pub(super) struct Work {
     answers: VecDeque<(Arc<Peer>, Box<Answer>)>,
     initiations: VecDeque<Arc<Peer>>,
     initiations_go_first: bool,
+    control_steps: VecDeque<Arc<Peer>>,
     pub background: BackgroundLine<Arc<Peer>>,
     preparations: VecDeque<Preparation>,
     spare_ephemerals: [Option<Ephemeral>; SUITE_COUNT],
@@ -56,6 +59,7 @@ impl Work {
 /// A snapshot of the keys that a handshake with one peer needs.
 pub(super) struct Credentials {
     pub epoch: u64,
+    pub pairing: PairingId,
     pub local: Arc<LocalKey>,
     pub remote: Arc<Remote>,
     static_dh: Option<Secret>,
@@ -63,8 +67,19 @@ pub(super) struct Credentials {
 }
 
 impl Credentials {
+    pub fn suite(&self) -> Suite {
+        self.local.private.suite()
+    }
+
+    /// The pairing of which this is a snapshot, unless the keys have changed since.
+    pub fn pairing_in<'a>(&self, state: &'a mut PeerState) -> Option<&'a mut Pairing> {
+        let is_current = state.epoch == self.epoch;
+        state.pairing(self.pairing).filter(|_| is_current)
+    }
+
     pub fn pair(&self) -> Pair<'_> {
         Pair {
+            purpose: Purpose::Session,
             local: self.local.identity(),
             remote: &self.remote,
             static_dh: self.static_dh.as_ref(),
@@ -104,7 +119,11 @@ impl Device {
 
         let peer = self.work.lock().initiations.pop_front();
         let peer = peer.or_else(|| self.next_background_initiation(now, out));
-        peer.map(|peer| with_stack_wiped(|| self.initiate(&peer, now, out))).is_some()
+        if peer.map(|peer| with_stack_wiped(|| self.initiate(&peer, now, out))).is_some() {
+            return true;
+        }
+        let peer = self.work.lock().control_steps.pop_front();
+        peer.map(|peer| with_stack_wiped(|| self.step_control(&peer, now, out))).is_some()
     }
 
     fn next_background_initiation(&self, now: Now, out: &mut Output) -> Option<Arc<Peer>> {
@@ -130,13 +149,13 @@ impl Device {
                     self.work.lock().spare_ephemerals[suite as usize] = Some(spare);
                 }
             }
-            Preparation::Encapsulation(peer) => {
-                let wanted = peer.state.lock().spare.is_none();
-                if wanted && let Ok(credentials) = self.credentials(&peer) {
+            Preparation::Encapsulation(peer, pairing) => {
+                let wanted =
+                    peer.state.lock().pairing(pairing).is_some_and(|it| it.spare.is_none());
+                if wanted && let Ok(credentials) = self.credentials(&peer, pairing) {
                     let spare = self.new_encapsulation(&credentials);
-                    let mut state = peer.state.lock();
-                    if state.epoch == credentials.epoch {
-                        state.spare = spare;
+                    if let Some(pairing) = credentials.pairing_in(&mut peer.state.lock()) {
+                        pairing.spare = spare;
                     }
                 }
             }
@@ -153,6 +172,7 @@ impl Device {
                 }
             }
             Job::Finish(peer, answer) => self.work.lock().answers.push_back((peer, answer)),
+            Job::Control(peer) => self.work.lock().control_steps.push_back(peer),
         }
         out.request_handshake();
     }
@@ -162,26 +182,39 @@ impl Device {
         self.counters.handshake(suite, Outcome::Refused);
     }
 
-    pub(super) fn credentials(&self, peer: &Peer) -> Result<Credentials, DropCause> {
-        let state = peer.state.lock();
-        let (Some(key), Some(local)) = (state.key.clone(), state.local.clone()) else {
-            return Err(if state.disabled { DropCause::Disabled } else { DropCause::UnknownPeer });
-        };
-        let (epoch, preshared_key, mut static_dh) =
-            (state.epoch, state.preshared_key.clone(), state.static_dh.clone());
+    pub(super) fn credentials(
+        &self,
+        peer: &Peer,
+        pairing: PairingId,
+    ) -> Result<Credentials, DropCause> {
+        let mut state = peer.state.lock();
+        if state.is_closed {
+            return Err(if state.keys.is_some() {
+                DropCause::Disabled
+            } else {
+                DropCause::UnknownPeer
+            });
+        }
+        let (epoch, preshared_key) = (state.epoch, state.preshared_key.clone());
+        let listed = state.pairing(pairing).ok_or(DropCause::WrongKeyPair)?;
+        let (local, key, static_dh) =
+            (listed.local.clone(), listed.remote.clone(), listed.static_dh.clone());
         drop(state);
 
         let remote = self.remote(&key).ok_or(DropCause::KeyUnavailable)?;
-        if let (None, Some(ours), Some(theirs)) =
-            (&static_dh, &local.identity().x25519, &remote.x25519)
-        {
-            static_dh = Some(dh(ours, theirs)?);
-            let mut state = peer.state.lock();
-            if state.epoch == epoch {
-                state.static_dh.clone_from(&static_dh);
+        let mut credentials =
+            Credentials { epoch, pairing, local, remote, static_dh, preshared_key };
+        if let (None, Some(ours), Some(theirs)) = (
+            &credentials.static_dh,
+            &credentials.local.identity().x25519,
+            &credentials.remote.x25519,
+        ) {
+            credentials.static_dh = Some(dh(ours, theirs)?);
+            if let Some(pairing) = credentials.pairing_in(&mut peer.state.lock()) {
+                pairing.static_dh.clone_from(&credentials.static_dh);
             }
         }
-        Ok(Credentials { epoch, local, remote, static_dh, preshared_key })
+        Ok(credentials)
     }
 
     fn remote(&self, key: &PeerKey) -> Option<Arc<Remote>> {
@@ -209,10 +242,12 @@ impl Device {
         credentials: &Credentials,
     ) -> Option<Encapsulation> {
         // Only a McEliece ciphertext is small enough to keep one for every peer.
-        if peer.suite.uses_mceliece() {
-            self.work.lock().wish_for(Preparation::Encapsulation(peer.clone()));
+        if credentials.suite().uses_mceliece() {
+            self.work
+                .lock()
+                .wish_for(Preparation::Encapsulation(peer.clone(), credentials.pairing));
         }
-        let spare = peer.state.lock().spare.take();
+        let spare = credentials.pairing_in(&mut peer.state.lock()).and_then(|it| it.spare.take());
         spare.or_else(|| self.new_encapsulation(credentials))
     }
 

@@ -41,7 +41,7 @@ impl Initiator {
         let Ephemeral { x25519: e_i, kem } = ephemeral;
         let (epk, esk) = kem.unzip();
         let link = pair.link(id_i, id_r);
-        let mut transcript = Transcript::start(pair.suite(), id_r).write();
+        let mut transcript = Transcript::start(pair.suite(), pair.purpose, id_r).write();
 
         if let Some(e_i) = &e_i {
             transcript.absorb(&e_i.public);

@@ -4,6 +4,7 @@
 
 use zeroize::Zeroizing;
 
+use super::Purpose;
 use crate::cookie::CookieKey;
 use crate::crypto::kem::{Encapsulation, EphemeralSecret, StaticPublic};
 use crate::crypto::symmetric::kdf1;
@@ -40,6 +41,7 @@ impl Remote {
 
 /// The long-term keys of the two sides, as one of them sees them.
 pub struct Pair<'a> {
+    pub purpose: Purpose,
     pub local: &'a Identity,
     pub remote: &'a Remote,
     /// `DH(S_i, S_r)`, which never changes and so is computed once.

@@ -46,6 +46,14 @@ pub enum Role {
     Responder,
 }
 
+/// Each has a label of its own, so that no message of one can stand for a message of the other.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Session,
+    /// It only shows that both sides hold their keys.
+    Proof,
+}
+
 /// The steps after RespHello, which are the same for both sides.
 fn conclude(suite: Suite, transcript: Transcript, role: Role) -> Outcome {
     let mut transcript = transcript.write();

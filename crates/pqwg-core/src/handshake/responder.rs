@@ -1,7 +1,8 @@
 //! The responder reads InitHello and writes RespHello.
 
 use super::{
-    Outcome, Pair, ResponderCoins, Role, TRUNCATED, Transcript, absorb_x25519, conclude, dh,
+    Outcome, Pair, Purpose, ResponderCoins, Role, TRUNCATED, Transcript, absorb_x25519, conclude,
+    dh,
 };
 use crate::DropCause;
 use crate::crypto::kem::Encapsulation;
@@ -30,9 +31,13 @@ pub struct Checked<'a> {
 }
 
 impl<'a> Introduced<'a> {
-    pub fn read(local: &Identity, init_hello: &'a [u8]) -> Result<Introduced<'a>, DropCause> {
+    pub fn read(
+        local: &Identity,
+        purpose: Purpose,
+        init_hello: &'a [u8],
+    ) -> Result<Introduced<'a>, DropCause> {
         let suite = local.public.suite();
-        let mut transcript = Transcript::start(suite, local.public.id()).read(init_hello);
+        let mut transcript = Transcript::start(suite, purpose, local.public.id()).read(init_hello);
 
         let e_i = absorb_x25519(suite, &mut transcript)?;
         let epk = suite

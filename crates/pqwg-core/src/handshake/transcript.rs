@@ -2,6 +2,7 @@
 
 use std::sync::OnceLock;
 
+use super::Purpose;
 use crate::Suite;
 use crate::crypto::Secret;
 use crate::crypto::symmetric::{self, Hash, TAG_LEN, hash, kdf, kdf1_and_hash};
@@ -18,9 +19,14 @@ pub struct Transcript<Body = ()> {
 }
 
 impl Transcript {
-    pub fn start(suite: Suite, id_r: &Id) -> Transcript {
+    pub fn start(suite: Suite, purpose: Purpose, id_r: &Id) -> Transcript {
         static CONSTANTS: [OnceLock<(Hash, Hash)>; SUITE_COUNT] = [const { OnceLock::new() }; _];
-        let (chaining_key, named) = CONSTANTS[suite as usize].get_or_init(|| constants(suite));
+        let (chaining_key, named) = &match purpose {
+            Purpose::Session => {
+                *CONSTANTS[suite as usize].get_or_init(|| constants(suite, purpose))
+            }
+            Purpose::Proof => constants(suite, purpose),
+        };
         let transcript = Transcript {
             chaining_key: Secret::new(*chaining_key),
             hash: hash(&[named, id_r]),
@@ -33,8 +39,10 @@ impl Transcript {
 }
 
 /// The first `C`, and `H` before the responder's id enters it.
-fn constants(suite: Suite) -> (Hash, Hash) {
-    let (chaining_key, identifier): (Hash, &[u8]) = if suite.is_post_quantum() {
+fn constants(suite: Suite, purpose: Purpose) -> (Hash, Hash) {
+    let (chaining_key, identifier): (Hash, &[u8]) = if purpose == Purpose::Proof {
+        (hash(&[b"pqwg v1 proof ", suite.name().as_bytes()]), b"Proof of possession")
+    } else if suite.is_post_quantum() {
         (hash(&[b"pqwg v1 ", suite.name().as_bytes()]), b"Post-quantum WireGuard")
     } else {
         (hash(&[b"Noise_IKpsk2_25519_ChaChaPoly_BLAKE2s"]), b"WireGuard v1 zx2c4 Jason@zx2c4.com")

@@ -58,8 +58,9 @@ fn check_handshake(case: &Value, key_i: &PrivateKey, key_r: &PrivateKey) -> (Out
     let psk = PresharedKey::from_bytes(array(&case["psk"]));
     let (static_dh, preshared_key) =
         (static_dh.as_ref(), Some(&psk).filter(|psk| *psk.expose_bytes() != [0; 32]));
-    let pair_i = Pair { local: local_i, remote: &remote_r, static_dh, preshared_key };
-    let pair_r = Pair { local: local_r, remote: &remote_i, static_dh, preshared_key };
+    let purpose = Purpose::Session;
+    let pair_i = Pair { purpose, local: local_i, remote: &remote_r, static_dh, preshared_key };
+    let pair_r = Pair { purpose, local: local_r, remote: &remote_i, static_dh, preshared_key };
 
     let ephemeral =
         Ephemeral::new(suite, &secret("e_i"), &array(&random["ephemeral_keygen"]).into());
@@ -71,7 +72,7 @@ fn check_handshake(case: &Value, key_i: &PrivateKey, key_r: &PrivateKey) -> (Out
     assert_eq!(datagrams, bytes(&case["init_hello"]));
     assert_eq!(*hello.mac_key, array(&case["mac_key"]));
 
-    let checked = Introduced::read(local_r, &hello.body).unwrap().check(&pair_r).unwrap();
+    let checked = Introduced::read(local_r, purpose, &hello.body).unwrap().check(&pair_r).unwrap();
     assert_eq!((checked.timestamp, &checked.mac_key), (now, &hello.mac_key));
     let coins = ResponderCoins { e_r: secret("e_r"), encaps: secret("ephemeral_encaps") };
     let to_initiator =
@@ -145,9 +146,9 @@ fn every_byte_of_the_vectors_is_reproduced() {
 
             let (sid_i, sid_r) = (array(&case["random"]["sid_i"]), array(&case["random"]["sid_r"]));
             let initiator =
-                Session::new(&initiator, Role::Initiator, sid_i, sid_r, Default::default());
+                Session::new(&initiator, (Role::Initiator, 0), sid_i, sid_r, Default::default());
             let responder =
-                Session::new(&responder, Role::Responder, sid_r, sid_i, Default::default());
+                Session::new(&responder, (Role::Responder, 0), sid_r, sid_i, Default::default());
             check_packet(&case["initiator_packet"], &initiator, &responder);
             check_packet(&case["responder_packet"], &responder, &initiator);
             check_cookie(case, &key_r);

@@ -4,7 +4,7 @@ mod peer_key;
 mod preshared;
 mod private;
 mod public;
-mod text;
+pub(crate) mod text;
 
 use std::fmt;
 

@@ -33,6 +33,9 @@ struct Inner {
 }
 
 impl PrivateKey {
+    /// How many keys of one suite an interface can hold, its old ones included.
+    pub const MAX_PER_SUITE: usize = 4;
+
     /// Makes a key of 32 bytes from a secure random source.
     pub fn from_bytes(suite: Suite, bytes: [u8; 32]) -> PrivateKey {
         let seed = Secret::new(bytes);

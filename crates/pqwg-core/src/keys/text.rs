@@ -10,7 +10,7 @@ use crate::Suite;
 use crate::crypto::Secret;
 
 /// The text form of a secret. It is wiped on drop, and `Debug` does not show it.
-pub struct SecretText(Zeroizing<String>);
+pub struct SecretText(pub(crate) Zeroizing<String>);
 
 impl SecretText {
     pub(super) fn new(suite: Suite, secret: &[u8; 32]) -> SecretText {

@@ -1,6 +1,7 @@
 //! What a device knows of one peer.
 
 mod held;
+mod pairing;
 mod retries;
 mod timers;
 mod unconfirmed;
@@ -12,69 +13,58 @@ use arrayvec::ArrayVec;
 use parking_lot::Mutex;
 
 pub use self::held::{Held, HeldBudget};
+pub use self::pairing::{Pairing, PairingId};
 pub use self::retries::{Attempt, Next, Reply, Retries};
 pub use self::timers::{InitConfResends, Timers};
 pub use self::unconfirmed::UnconfirmedCalls;
-use crate::cookie::CookieKey;
-use crate::crypto::{Secret, kem::Encapsulation};
-use crate::keys::Identity;
+use crate::control::Channel;
+use crate::control::enrolment::Enrolment;
+use crate::keyring::Keyring;
 use crate::limits::COOKIE_LIFETIME;
+use crate::peer_keys::PairName;
 use crate::session::Session;
 use crate::time::{Moment, Timestamp, earliest};
-use crate::wire::{self, Cookie, Sid};
-use crate::{Failure, Fingerprint, Path, PeerKey, Prefix, PresharedKey, PrivateKey, Suite};
+use crate::wire::Cookie;
+use crate::{Failure, Fingerprint, Invitation, Path, PeerKeys, Prefix, PresharedKey};
 
 pub struct Peer {
-    pub fingerprint: Fingerprint,
-    pub suite: Suite,
     /// Numbers peers in the order in which they were added.
     pub serial: u64,
     /// Never held during public-key work, nor while a batch is encrypted.
     pub state: Mutex<PeerState>,
 }
 
-/// One of our private keys, with the values that guard datagrams sent to it.
-pub struct LocalKey {
-    pub private: PrivateKey,
-    pub mac1_key: [u8; 32],
-    pub cookie_key: CookieKey,
-}
-
-impl LocalKey {
-    pub fn new(private: PrivateKey) -> LocalKey {
-        let id = *private.identity().public.id();
-        LocalKey { private, mac1_key: wire::mac1_key(&id), cookie_key: CookieKey::new(&id) }
-    }
-
-    pub fn identity(&self) -> &Identity {
-        self.private.identity()
-    }
-}
-
 #[derive(Default)]
 pub struct PeerState {
-    /// `None` once the peer is removed.
-    pub key: Option<PeerKey>,
+    /// The fingerprint of `keys`, at hand for the packet path.
+    pub name: [u8; 32],
+    /// As configured. `None` once the peer is removed.
+    pub keys: Option<PeerKeys>,
     pub preshared_key: Option<PresharedKey>,
     /// May still list a prefix that another peer has taken since: the routes have the last word.
     pub allowed_ips: Vec<Prefix>,
     pub persistent_keepalive: Option<Duration>,
     pub disabled: bool,
+    pub has_fixed_endpoint: bool,
+    pub enrolment: Option<Arc<Enrolment>>,
+    /// It is disabled, or has yet to get its key, so no handshake with it can go ahead.
+    pub is_closed: bool,
 
-    /// Our key in the peer's suite. A disabled peer has none, so no handshake with it can go ahead.
-    pub local: Option<Arc<LocalKey>>,
-    /// Advances when our key changes or the peer goes, which voids work begun before.
+    pub keyring: Arc<Keyring>,
+    /// The pair of the last confirmed session, if that was not the current pair of `keys`.
+    pub confirmed: Option<Box<PairName>>,
+    /// Those with which we answer and dial, the newest first.
+    pub pairings: Vec<Pairing>,
+    pub pairings_made: PairingId,
+    /// Where timestamps stood when the last pairing went. Its successors start there.
+    pub last_timestamp: Timestamp,
+    /// Advances when its sessions are ended, which voids work begun before.
     pub epoch: u64,
-    pub static_dh: Option<Secret>,
-    /// The next handshake's static encapsulation, made ahead of time.
-    pub spare: Option<Encapsulation>,
+    /// `None` until a control message comes or goes.
+    pub channel: Option<Box<Channel>>,
 
     pub path: Option<Path>,
     pub cookie: Option<(Cookie, Moment)>,
-    /// Of the last confirmed InitHello; in `wireguard`, of the last valid one.
-    pub last_timestamp: Timestamp,
-    /// In `wireguard`, the one answered InitHello that may still be confirmed.
-    pub answered: Option<Sid>,
     pub retries: Retries,
     /// In order of confirmation. We send on the last.
     pub sessions: ArrayVec<Arc<Session>, 3>,
@@ -97,6 +87,37 @@ pub struct PeerState {
 }
 
 impl PeerState {
+    pub fn fingerprint(&self) -> Fingerprint {
+        Fingerprint::from_bytes(self.name)
+    }
+
+    /// The configured keys, with any promotion that the caller has yet to store.
+    pub fn keys_in_force(&self) -> Option<PeerKeys> {
+        let (keys, Keyring { public, policy, .. }) = (self.keys.as_ref()?, &*self.keyring);
+        let promoted =
+            self.confirmed.as_ref().map(|pair| keys.after(**pair, public, policy.key_updates));
+        Some(promoted.unwrap_or_else(|| keys.clone()))
+    }
+
+    pub fn pairing(&mut self, id: PairingId) -> Option<&mut Pairing> {
+        self.pairings.iter_mut().find(|pairing| pairing.id == id)
+    }
+
+    pub fn invitation(&self) -> Option<&Invitation> {
+        let Enrolment::Invited(invitation) = self.enrolment.as_deref()? else { return None };
+        Some(invitation)
+    }
+
+    /// The key of an invited peer's guest.
+    pub fn guest_key(&self) -> Option<Fingerprint> {
+        Some(self.invitation()?.token.guest_key().fingerprint())
+    }
+
+    /// Whether it only stands for the holder of a token.
+    pub fn is_guest(&self) -> bool {
+        matches!(self.enrolment.as_deref(), Some(Enrolment::Guest(_)))
+    }
+
     pub fn deadline(&self) -> Option<Moment> {
         earliest([self.timers.deadline(), self.retries.deadline()])
     }

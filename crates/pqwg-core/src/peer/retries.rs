@@ -3,11 +3,12 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::{Pairing, PairingId};
 use crate::admission::Assembly;
 use crate::cookie::CookieKey;
 use crate::crypto::Secret;
 use crate::handshake::Initiator;
-use crate::limits::{EARLY_RETRIES, REKEY_TIMEOUT};
+use crate::limits::{EARLY_RETRIES, NEXT_PAIR_AFTER, REKEY_TIMEOUT};
 use crate::time::{Moment, earliest};
 use crate::wire::{Part, Sid};
 use crate::{Path, Suite};
@@ -22,6 +23,8 @@ pub struct Reply {
 
 /// One InitHello that can still be answered.
 pub struct Attempt {
+    pub pairing: PairingId,
+    pub suite: Suite,
     pub sid: Sid,
     /// Kept, because a cookie reply asks for them again.
     pub datagrams: Vec<u8>,
@@ -91,19 +94,34 @@ impl Retries {
         self.attempts.iter_mut().find(|attempt| attempt.sid == sid)
     }
 
-    /// Returns the attempt that `attempt` pushes out.
-    pub fn add(&mut self, suite: Suite, attempt: Attempt) -> Option<Attempt> {
-        let answerable = if suite.is_post_quantum() { 4 } else { 1 };
-        let oldest = (self.attempts.len() >= answerable).then(|| self.attempts.remove(0));
+    /// Returns the attempt of the same pairing that `attempt` pushes out.
+    pub fn add(&mut self, attempt: Attempt) -> Option<Attempt> {
+        let answerable = if attempt.suite.is_post_quantum() { 4 } else { 1 };
+        let is_alike = |other: &Attempt| other.pairing == attempt.pairing;
+        let is_full = self.attempts.iter().filter(|other| is_alike(other)).count() >= answerable;
+        let oldest = self.attempts.iter().position(is_alike).filter(|_| is_full);
+        let oldest = oldest.map(|place| self.attempts.remove(place));
         self.attempts.push(attempt);
         oldest
     }
 
-    /// Counts a try, and returns how long it waits for its answer, before jitter.
-    pub fn begin_try(&mut self, suite: Suite) -> Duration {
-        let early = EARLY_RETRIES.get(self.tries).filter(|_| suite.is_post_quantum());
+    /// Counts a try. Returns whose turn it is, and how long it waits for its answer, before jitter.
+    pub fn begin_try(&mut self, pairings: &[Pairing]) -> (Option<PairingId>, Duration) {
+        let count = pairings.len().max(1);
+        let (round, pairing) = (self.tries / count, pairings.get(self.tries % count));
         self.tries += 1;
-        early.copied().unwrap_or(REKEY_TIMEOUT)
+        let is_early = pairings.iter().all(|pairing| pairing.suite().is_post_quantum());
+        let patience = match EARLY_RETRIES.get(round) {
+            _ if !self.has_tried_all(pairings) => NEXT_PAIR_AFTER,
+            Some(&early) if is_early && pairing.is_some() => early,
+            _ => REKEY_TIMEOUT,
+        };
+        (pairing.map(|pairing| pairing.id), patience)
+    }
+
+    /// Whether the latest try ended a round of turns.
+    pub fn has_tried_all(&self, pairings: &[Pairing]) -> bool {
+        self.tries.is_multiple_of(pairings.len().max(1))
     }
 
     pub fn went_unanswered(&self) -> bool {

@@ -14,6 +14,8 @@ pub struct Timers {
     pub unanswered: Option<Moment>,
     pub persistent_keepalive: Option<Moment>,
     pub erase_keys: Option<Moment>,
+    /// A control message is to be repeated.
+    pub control: Option<Moment>,
     pub init_conf: Option<Box<InitConfResends>>,
 }
 
@@ -64,6 +66,7 @@ impl Timers {
             self.unanswered,
             self.persistent_keepalive,
             self.erase_keys,
+            self.control,
             init_conf,
         ])
     }

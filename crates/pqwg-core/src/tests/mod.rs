@@ -3,8 +3,11 @@
 mod configuration;
 mod diagnosis;
 mod handshakes;
+mod invitations;
 mod load;
 mod lossy;
 pub(crate) mod network;
+mod overlap;
+mod succession;
 mod timers;
 mod transport;

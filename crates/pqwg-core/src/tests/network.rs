@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 pub use pqwg_tests::protocol::fixtures::{inner_address, ip_packet};
 
 use crate::{Change, Device, DropCause, Event, Fingerprint, Now, Outcome, Output, Path};
-use crate::{PeerConfig, PeerStatus, PrivateKey, Suite};
+use crate::{KeyUpdate, PeerConfig, PeerStatus, PrivateKey, Suite};
 
 /// The hosts of a `pair`. A knows where B is.
 pub const A: usize = 0;
@@ -76,6 +76,8 @@ pub struct Host {
     pub events: Vec<Event>,
     /// While set, it runs no timers and does no public-key work.
     pub frozen: bool,
+    /// While set, it applies key updates as they come.
+    pub stores_keys: bool,
     deadline: Option<Duration>,
 }
 
@@ -133,6 +135,7 @@ impl Network {
             received: Vec::new(),
             events: Vec::new(),
             frozen: false,
+            stores_keys: true,
             deadline: None,
         });
         self.apply(host, Change::new().set_private_key(key));
@@ -194,7 +197,7 @@ impl Network {
     /// Calls a device, then does what its output asks.
     pub fn act<T>(&mut self, host: usize, call: impl FnOnce(&Device, Now, &mut Output) -> T) -> T {
         let (now, mut out) = (self.now(host), Output::new());
-        let host = &mut self.hosts[host];
+        let (number, host) = (host, &mut self.hosts[host]);
         let result = call(&host.device, now, &mut out);
         if out.wants_handshake() && !host.frozen {
             while host.device.run_handshake(now, &mut out) || host.device.prepare() {}
@@ -212,7 +215,63 @@ impl Network {
                 self.log.push(datagram);
             }
         }
+        let has_update = out.events().iter().any(|it| matches!(it, Event::KeyUpdateWaiting { .. }));
+        if has_update && self.hosts[number].stores_keys {
+            self.store_keys(number);
+        }
         result
+    }
+
+    pub fn store_keys(&mut self, host: usize) {
+        for update in self.act(host, Device::key_updates) {
+            let change = match update {
+                KeyUpdate::Confirmed { peer, keys } | KeyUpdate::Proposed { peer, keys } => {
+                    Change::new().set_peer_keys(peer, keys)
+                }
+                KeyUpdate::KeyWanted { suite, .. } => {
+                    Change::new().set_private_key(key(suite, host))
+                }
+            };
+            self.apply(host, change);
+        }
+    }
+
+    /// A [connected](Self::connected) pair with key updates on, in which B is A's hub.
+    pub fn with_key_updates(suite: Suite) -> Network {
+        let mut network = Network::connected(suite);
+        network.dial(A, B, |hub| hub.has_fixed_endpoint = true);
+        [A, B]
+            .into_iter()
+            .for_each(|host| network.apply(host, Change::new().set_key_updates(true)));
+        network.run(11.0);
+        network.log.clear();
+        network
+    }
+
+    /// Gives a host a new key, and keeps its first as an old one.
+    pub fn rotate(&mut self, host: usize, new: &PrivateKey) {
+        let change = Change::new().set_old_private_keys([self.hosts[host].key.clone()]);
+        self.apply(host, change.set_private_key(new.clone()).set_upgrade(Some(new.suite())));
+    }
+
+    /// The host's first peer, whatever its name is by now.
+    pub fn link(&self, host: usize) -> PeerStatus {
+        self.hosts[host].device.peers(self.now(host)).remove(0)
+    }
+
+    /// Sends packets both ways, twice in each one-way delay, and returns how many were lost.
+    pub fn lost_while_talking(&mut self, duration: f64) -> usize {
+        let arrived =
+            |network: &Network| network.hosts.iter().map(|it| it.received.len()).sum::<usize>();
+        let (before, end, mut sent) = (arrived(self), self.time + seconds(duration), 0);
+        while self.time < end {
+            self.send(A, B, b"there");
+            self.send(B, A, b"back");
+            sent += 2;
+            self.run_until(self.time + self.delay / 2);
+        }
+        self.run(0.1);
+        sent - (arrived(self) - before)
     }
 
     pub fn thaw(&mut self, host: usize) {

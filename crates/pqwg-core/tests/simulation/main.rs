@@ -7,6 +7,7 @@ mod faults;
 mod hostile;
 mod monitor;
 mod node;
+mod rotation;
 mod scenario;
 mod wire;
 mod world;
@@ -19,10 +20,8 @@ use std::thread;
 use pqwg_core::Suite;
 use world::Counts;
 
-const DEFAULT_SEEDS: Range<u64> = 0..200;
-
-fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("PQWG_SEEDS") else { return DEFAULT_SEEDS };
+fn seeds(default: Range<u64>) -> Range<u64> {
+    let Ok(text) = std::env::var("PQWG_SEEDS") else { return default };
     let number = |text: &str| text.parse().expect("PQWG_SEEDS is a seed, or FIRST..END");
     match text.split_once("..") {
         Some((first, end)) => number(first)..number(end),
@@ -32,13 +31,27 @@ fn seeds() -> Range<u64> {
 
 #[test]
 fn the_invariants_hold_through_every_fault() {
-    let seeds = seeds();
+    let suites = Suite::ALL.iter().map(|suite| suite.name());
+    let expected = suites.chain(faults::FAULTS.map(|(name, ..)| name)).chain(EFFECTS);
+    simulate(scenario::run, seeds(0..200), expected);
+}
+
+#[test]
+fn keys_change_through_every_fault() {
+    simulate(rotation::run, seeds(0..40), rotation::EFFECTS);
+}
+
+fn simulate(
+    run: fn(u64, bool) -> Counts,
+    seeds: Range<u64>,
+    expected: impl IntoIterator<Item = &'static str>,
+) {
     let count = seeds.end - seeds.start;
     let (left, total, failed) = (Mutex::new(seeds), Mutex::new(Counts::new()), Mutex::new(None));
     let next = || left.lock().unwrap().next().filter(|_| failed.lock().unwrap().is_none());
     let work = || {
         while let Some(seed) = next() {
-            match catch_unwind(|| scenario::run(seed, count == 1)) {
+            match catch_unwind(|| run(seed, count == 1)) {
                 Ok(counts) => counts.into_iter().for_each(|(what, times)| {
                     *total.lock().unwrap().entry(what).or_default() += times;
                 }),
@@ -57,9 +70,8 @@ fn the_invariants_hold_through_every_fault() {
     let total = total.into_inner().unwrap();
     println!("{count} seeds: {total:#?}");
     // A fault that never strikes would pass for one that is survived.
-    let suites = Suite::ALL.iter().map(|suite| suite.name());
-    for what in suites.chain(faults::FAULTS.map(|(name, ..)| name)).chain(EFFECTS) {
-        assert!(count < 100 || total.contains_key(what), "never happened: {what}");
+    for what in expected {
+        assert!(count < 40 || total.contains_key(what), "never happened: {what}");
     }
 }
 

@@ -48,6 +48,10 @@ impl Monitor {
         self.bytes_of(self.packets.len() - 1)
     }
 
+    pub fn undelivered(&self) -> usize {
+        self.packets.iter().filter(|packet| !packet.delivered).count()
+    }
+
     fn bytes_of(&self, number: usize) -> Vec<u8> {
         let Sent { to, claims, len, .. } = self.packets[number];
         let payload = [&(number as u32).to_le_bytes()[..], &vec![number as u8; len]].concat();
@@ -58,11 +62,10 @@ impl Monitor {
     pub fn sent(&mut self, node: usize, peer: Option<&Known>, datagram: &[u8], now: Duration) {
         match Header::read(datagram).expect("a device sends only known types") {
             Header::InitHello { suite, .. } => {
-                assert_eq!(
-                    Some(suite),
-                    peer.map(|peer| peer.suite),
-                    "an InitHello in the wrong suite"
-                );
+                let is_its_own = |peer: &Known| {
+                    suite == peer.suite || peer.may_move && peer.suite.can_move_to(suite)
+                };
+                assert!(peer.is_some_and(is_its_own), "an InitHello in the wrong suite");
             }
             Header::RespHello { sid_r, sid_i, .. } => {
                 self.births.extend([((node, sid_r), now), ((node, sid_i), now)]);

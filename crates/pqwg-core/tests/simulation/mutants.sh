@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Shows that the simulator can fail. It breaks one rule at a time in a temporary copy of the crate,
+# Shows that the simulator and the model check can fail. It breaks one rule at a time in a temporary copy of the crate,
 # and expects the matching invariant to catch it. One build holds all the breaks, each behind a test
 # of $PQWG_MUTANT.
 set -euo pipefail
@@ -23,6 +23,7 @@ RUST
 
 rules=()
 complaints=()
+checkers=()
 
 # mutant RULE COMPLAINT FILE CODE REPLACEMENT: in the replacement, @ is the code, and BROKEN the test.
 mutant() {
@@ -38,8 +39,10 @@ mutant() {
     printf '%s\n' "$before${replacement%%@*}$4${replacement#*@}$after" >"$file"
     rules+=("$1")
     complaints+=("$2")
+    checkers+=("$checker")
 }
 
+checker=simulate
 mutant 'counters do not advance' 'nonce was repeated' session.rs \
     'next.checked_add(count as u64)' '@.map(|end| end - u64::from(BROKEN))'
 mutant 'both directions share a key' 'nonce was repeated' handshake/mod.rs \
@@ -52,7 +55,7 @@ mutant 'sends on a dead session' 'expired key' device/seal.rs \
     'last.age(self.now) < SEND_UNTIL' '@ || BROKEN'
 mutant 'receives on a dead session' 'expired key' device/open.rs \
     '!session.is_alive(now.monotonic)' '@ && !BROKEN'
-mutant 'sessions survive a new key' 'outlived the keys' device/configure.rs \
+mutant 'sessions survive a new key' 'outlived the keys' device/pairings.rs \
     'self.erase_sessions();' 'if !BROKEN { @ }'
 mutant 'held packets have no limit' 'memory grew' peer/held.rs \
     'self.cost + cost > limit()' '@ && !BROKEN'
@@ -67,22 +70,59 @@ mutant 'timestamps follow the clock back' 'did not resume' time.rs \
 mutant 'endpoints do not roam' 'did not resume' device/locked.rs \
     'self.state.path.replace(path)' '!(BROKEN && self.state.path.is_some()) && @'
 
+checker=explore
+mutant 'our half is not recorded' 'does not finish' peer_keys.rs \
+    'own_key: Some(pair.own)' '@.filter(|_| !BROKEN)'
+mutant 'confirms before it has stored' 'no pair in common' control/succession.rs \
+    'Ok(tag) if view.agreed() == Some(pair.name())' '@ || BROKEN'
+mutant 'goes on from an unstored pair' 'no pair in common' control/succession.rs \
+    '!view.is_stored' '@ && !BROKEN'
+mutant 'both sides lead' 'does not finish' peer_keys.rs \
+    'self.own < self.theirs' '@ || BROKEN'
+mutant 'answers with another pair' 'does not finish' control/succession.rs \
+    'Some((own, theirs)) = view.keys.agreed(view.own)' '@.filter(|_| !BROKEN)'
+mutant 'takes only its newest key' 'does not finish' control/succession.rs \
+    'since(view.own, suite, view.keys.own_key)' '@.rev().take(if BROKEN { 1 } else { 9 })'
+mutant 'a next pair is replaced' 'no pair in common' control/mod.rs \
+    'if !has_next' '@ || BROKEN'
+mutant 'pairs are mixed' 'no pair in common' peer_keys.rs \
+    '[next].into_iter()' '@.chain(self.current(own).map(|it| (it.0, next.1)).filter(|it| BROKEN && it.0.suite() == it.1.suite()))'
+mutant 'older keys of ours are answered' 'old key is accepted' peer_keys.rs \
+    'since(own, theirs.suite(), self.own_key' '@.filter(|_| !BROKEN)'
+mutant 'a key in use is retired' 'session was cut' peer_keys.rs \
+    'since_current.chain(in_pairs)' '@.filter(|_| !BROKEN)'
+mutant 'a dead next pair is kept' 'does not finish' control/succession.rs \
+    'Message::Retired(key) if view.policy.key_updates' '@ && !BROKEN'
+
+# build TARGET…: prints the path of that test program.
+build() {
+    cargo test --target-dir "${CARGO_TARGET_DIR:-$root/target}" -p pqwg-core "$@" \
+        --no-run --message-format json-render-diagnostics |
+        sed -n 's/.*"executable":"\([^"]*\)".*/\1/p'
+}
+
 simulate() {
-    PQWG_MUTANT=$1 PQWG_SEEDS=$2 "$simulator" the_invariants_hold 2>&1
+    PQWG_MUTANT=$1 PQWG_SEEDS=0..200 "$simulator" the_invariants_hold 2>&1
+}
+
+explore() {
+    PQWG_MUTANT=$1 "$unit_tests" control::tests::model 2>&1
 }
 
 cd "$copy"
-simulator=$(cargo test --target-dir "${CARGO_TARGET_DIR:-$root/target}" -p pqwg-core \
-    --test simulation --no-run --message-format json-render-diagnostics |
-    sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')
-simulate none 0..4 >/dev/null || { echo 'the simulator fails with no rule broken' >&2; exit 1; }
+simulator=$(build --test simulation)
+unit_tests=$(build --lib)
+if ! PQWG_SEEDS=0..4 "$simulator" the_invariants_hold >/dev/null || ! explore none >/dev/null; then
+    echo 'the checks fail with no rule broken' >&2
+    exit 1
+fi
 
 status=0
 for i in "${!rules[@]}"; do
-    if ! output=$(simulate "${rules[i]}" 0..200) && [[ $output == *"${complaints[i]}"* ]]; then
+    if ! output=$("${checkers[i]}" "${rules[i]}") && [[ $output == *"${complaints[i]}"* ]]; then
         printf 'caught  %-34s %s\n' "${rules[i]}" "$(grep -m1 -F "${complaints[i]}" <<<"$output")"
     else
-        printf 'MISSED  %s\n%s\n' "${rules[i]}" "$(tail -n 15 <<<"$output")"
+        printf 'MISSED  %s\n%s\n' "${rules[i]}" "$(grep -A1 panicked <<<"$output" | head -n 15)"
         status=1
     fi
 done

@@ -12,6 +12,8 @@ use pqwg_core::{Device, Event, Fingerprint, Now, Output, PresharedKey, Suite};
 pub struct Known {
     pub node: usize,
     pub suite: Suite,
+    /// Whether it may go on to a stronger suite.
+    pub may_move: bool,
     /// The numbers of our key and of the peer's.
     pub keys: [usize; 2],
     pub psk: Option<PresharedKey>,

@@ -12,6 +12,7 @@ use crate::node::{Known, Node, inner_address};
 use crate::wire::{Datagram, Weather};
 use pqwg_tests::protocol::dice::Dice;
 use pqwg_tests::protocol::fixtures::{Header, Sid, key};
+use pqwg_tests::protocol::stored::Stored;
 
 /// How often each thing happened.
 pub type Counts = BTreeMap<&'static str, u64>;
@@ -37,6 +38,7 @@ pub enum Task {
     Work,
     Timeout,
     Reload,
+    SaveKeys,
 }
 
 pub struct World {
@@ -45,6 +47,10 @@ pub struct World {
     pub heals_at: Duration,
     pub nodes: Vec<Node>,
     pub links: Vec<Link>,
+    /// Each node's disk, where keys are updated. Otherwise `links` is the configuration.
+    pub stored: Vec<Stored>,
+    /// In percent.
+    pub failed_writes: usize,
     pub weather: Weather,
     /// By sender and receiver.
     pub cut_until: [[Duration; MAX_NODES]; MAX_NODES],
@@ -64,6 +70,8 @@ impl World {
             heals_at,
             nodes: Vec::new(),
             links: Vec::new(),
+            stored: Vec::new(),
+            failed_writes: 0,
             weather: Weather::default(),
             cut_until: Default::default(),
             dagger_init_hellos: HashMap::new(),
@@ -131,6 +139,7 @@ impl World {
                 self.wake_by(node, next);
             }
             Task::Reload => self.reload(node),
+            Task::SaveKeys => self.save_keys(node),
             Task::Chat(_) | Task::Timeout => {}
         }
     }
@@ -211,6 +220,7 @@ impl World {
         match event {
             Event::Connected { .. } => self.count("handshake confirmed"),
             Event::EndpointChanged { .. } => self.count("endpoint changed"),
+            Event::KeyUpdateWaiting { .. } => self.save_keys_soon(node),
             Event::GaveUp { .. } => self.count("gave up"),
             // The daemon looks the peer's name up again.
             Event::HandshakeFailed { peer, reason: Failure::NoReply, .. } => {
@@ -228,6 +238,9 @@ impl World {
 
     /// Applies the whole configuration that the node should now have.
     pub fn reload(&mut self, node: usize) {
+        if !self.stored.is_empty() {
+            return self.load_stored(node);
+        }
         let old = std::mem::take(&mut self.nodes[node].peers);
         let keys = self.nodes[node].keys.iter().map(|(&suite, &number)| key(suite, number));
         let mut change = keys.fold(Change::new(), Change::set_private_key);
@@ -240,6 +253,7 @@ impl World {
             let known = Known {
                 node: other,
                 suite,
+                may_move: false,
                 keys,
                 psk: link.psk.clone(),
                 has_name: end == 0 || link.both_named,

@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::os::fd::RawFd;
 use std::path::PathBuf;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use crate::config::{self, Address, Endpoint, Gateway};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -139,9 +139,24 @@ pub enum Command {
     },
     /// Write a new hub's configuration
     Init(InitArgs),
-    /// Add, list, disable or remove a hub's peers
+    /// Invite, add, list, disable or remove a hub's peers
     #[command(subcommand)]
     Peer(PeerCommand),
+    /// Read an invitation's token on standard input, and write this client's configuration
+    ///
+    /// It makes the client's key here, and enrols it with the hub, which must be running. It needs
+    /// no root. If it is cut short, run it again with the same file and token.
+    Join {
+        /// The file to create, such as /etc/wireguard/wg0.conf
+        #[arg(value_hint = ValueHint::FilePath)]
+        file: PathBuf,
+        /// Take a default route, name servers and a kill switch from the hub without asking
+        #[arg(short, long)]
+        yes: bool,
+    },
+    /// Rotate, list or retire an interface's own keys
+    #[command(subcommand)]
+    Key(KeyCommand),
     /// Start a tunnel in the background, and wait until it is ready
     ///
     /// It logs to syslog, unless --log is given.
@@ -242,7 +257,59 @@ pub struct InitArgs {
 }
 
 #[derive(Debug, Subcommand)]
+pub enum KeyCommand {
+    /// Make a new key, keep answering on the old one, and offer the new one to the peers
+    ///
+    /// Peers follow by themselves where both ends have KeyUpdates = on.
+    Rotate {
+        /// The interface, or its configuration file
+        #[arg(value_name = "IFACE", value_parser = Target::parse)]
+        target: Target,
+        /// The new key's suite, to which peers in weaker ones move too [default: each suite in use]
+        #[arg(long, value_parser = suite())]
+        suite: Option<Suite>,
+    },
+    /// List our keys, which peers use each, and why any has not moved
+    List {
+        /// The interface, or its configuration file
+        #[arg(value_name = "IFACE", value_parser = Target::parse)]
+        target: Target,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+        /// Print only our newest public key in this suite, for a peer that is changed by hand
+        #[arg(long, value_name = "SUITE", value_parser = suite(), conflicts_with = "json")]
+        public_key: Option<Suite>,
+    },
+    /// Remove the old keys that no peer needs
+    Retire {
+        /// The interface, or its configuration file
+        #[arg(value_name = "IFACE", value_parser = Target::parse)]
+        target: Target,
+        /// Remove every OldPrivateKey, and cut off the peers that still use one
+        #[arg(long)]
+        force: bool,
+    },
+}
+
+#[derive(Debug, Subcommand)]
 pub enum PeerCommand {
+    /// Add a peer to a hub, and print a token with which `pqwgd join` enrols it
+    ///
+    /// The token works once. The client's private key never leaves the client.
+    #[command(
+        mut_arg("public_key_file", |arg| arg.hide(true)),
+        mut_arg("qr", |arg| arg.help("Also draw the token as a code, on standard error")),
+        mut_arg("output", |arg| arg.help("Write the token to this new file, instead of printing it")),
+        mut_arg("replace", |arg| arg.help("Cut off the peer of this name, and invite it anew with its address and settings")),
+    )]
+    Invite {
+        #[command(flatten)]
+        peer: PeerAddArgs,
+        /// How long the token works
+        #[arg(long, value_name = "SPAN", default_value = "24h", value_parser = humantime::parse_duration)]
+        valid_for: Duration,
+    },
     /// Add a peer to a hub, and print the peer's whole configuration
     ///
     /// The peer gets a free address and a preshared key. The hub gets a key in the peer's suite if
@@ -290,7 +357,7 @@ pub struct PeerAddArgs {
     #[arg(value_parser = config::name::of_new_peer)]
     pub name: String,
 
-    /// The peer's suite [default: that of the hub's first post-quantum key, or l3-mlkem768]
+    /// The peer's suite [default: the hub's UpgradeTo, that of its first post-quantum key, or l3-mlkem768]
     #[arg(long, value_parser = suite())]
     pub suite: Option<Suite>,
 

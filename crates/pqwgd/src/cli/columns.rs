@@ -25,3 +25,13 @@ impl<const N: usize> Columns<N> {
 pub fn line(cells: &[String]) -> String {
     cells.join("  ").trim_end().to_owned()
 }
+
+/// A line for the head, and one for each row.
+pub fn table<const N: usize>(
+    head: [&str; N],
+    rows: impl Iterator<Item = [String; N]> + Clone,
+) -> String {
+    let lines = std::iter::once(head.map(str::to_owned)).chain(rows);
+    let columns = Columns::fitting(lines.clone());
+    lines.map(|cells| line(&columns.pad(cells)) + "\n").collect()
+}

@@ -1,16 +1,14 @@
 //! `init`: a new hub's configuration.
 
+use std::path::Path;
+
 use crate::config::{Address, Escaped, Interface, Text, editor, name, prefixes, writer};
 
 use super::args::{InitArgs, interface_name};
 use super::{Outcome, keys, output, wrong_usage};
 
 pub fn run(args: InitArgs) -> Outcome {
-    if let Err(rule) = interface_name(&name::of_file(&args.file)) {
-        return Err(wrong_usage(&format!(
-            "the file gives the interface its name, as in wg0.conf, and {rule}"
-        )));
-    }
+    check_file_name(&args.file)?;
     let port = args.endpoint.port();
     if port == 0 {
         return Err(wrong_usage(
@@ -20,6 +18,7 @@ pub fn run(args: InitArgs) -> Outcome {
     let hub = Interface {
         addresses: args.address.into_iter().map(hub_address).collect::<Outcome<_>>()?,
         private_keys: vec![crate::generate_key(args.suite)?],
+        key_updates: true,
         listen_port: Some(port),
         public_endpoint: Some(args.endpoint),
         gateway: args.gateway,
@@ -28,7 +27,7 @@ pub fn run(args: InitArgs) -> Outcome {
     keys::note_if_weakened(args.suite);
 
     let mut text = Text::from_iter([
-        "# A hub. Enrol clients with `pqwgd peer add`; pqwgd.conf(5) lists the settings.\n",
+        "# A hub. Enrol clients with `pqwgd peer invite`; pqwgd.conf(5) lists the settings.\n",
         &writer::section(&hub, None),
     ]);
     if hub.gateway.is_none() && cfg!(target_os = "linux") {
@@ -38,10 +37,16 @@ pub fn run(args: InitArgs) -> Outcome {
     let file = Escaped(args.file.display());
     output::note(format_args!(
         "Wrote {file}. Open UDP port {port} in the firewall, then:\n  \
-         pqwgd peer add --config {file} alice > alice.conf\n  \
-         pqwgd up {file}"
+         pqwgd up {file}\n  \
+         pqwgd peer invite --config {file} alice"
     ));
     Ok(())
+}
+
+pub(super) fn check_file_name(file: &Path) -> Outcome {
+    interface_name(&name::of_file(file)).map(drop).map_err(|rule| {
+        wrong_usage(&format!("the file gives the interface its name, as in wg0.conf, and {rule}"))
+    })
 }
 
 /// A network's own address, such as `10.8.0.0/24`, stands for its first host.

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 
-use crate::config::{self, Text};
+use crate::config::{self, Config, Text};
 use pqwg_core::{PrivateKey, PublicKey, Suite};
 
 use super::{Outcome, output};
@@ -38,6 +38,16 @@ pub fn public_key(private: &PrivateKey, whose: &str) -> PublicKey {
     }
     let what = format!("Generating {whose} Classic McEliece key");
     output::with_progress(&what, || private.public_key())
+}
+
+/// A key that a hook sets is in no file, so we can neither name nor keep it.
+pub fn refuse_key_from_hook(config: &Config, suite: Suite) -> Outcome {
+    let is_in_file = config.interface.all_private_keys().any(|key| key.suite() == suite);
+    if !is_in_file && config.peers.iter().any(|it| it.suite() == suite && it.next_key.is_none()) {
+        let advice = "give it as PrivateKeyFile instead";
+        return Err(format!("the {suite} private key is set by a hook; {advice}").into());
+    }
+    Ok(())
 }
 
 pub fn note_if_weakened(suite: Suite) {

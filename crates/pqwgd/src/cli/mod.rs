@@ -6,6 +6,8 @@ mod columns;
 mod demo;
 mod generate;
 mod init;
+mod join;
+mod key;
 mod keys;
 mod logging;
 mod output;
@@ -17,6 +19,7 @@ mod run;
 mod run_file;
 mod service;
 mod show;
+mod sources;
 mod target;
 mod unreachable;
 
@@ -24,7 +27,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use args::{Cli, Command, PeerCommand};
+use args::{Cli, Command, KeyCommand, PeerCommand};
 
 /// How a command ends. An error is printed after `pqwgd: `.
 type Outcome<T = ()> = Result<T, Box<dyn std::error::Error>>;
@@ -65,6 +68,14 @@ fn dispatch(cli: Cli) -> Outcome {
         Command::Peer(PeerCommand::Disable(args)) => peer::set_disabled(&args, true),
         Command::Peer(PeerCommand::Enable(args)) => peer::set_disabled(&args, false),
         Command::Peer(PeerCommand::Remove { peer, if_present }) => peer::remove(&peer, if_present),
+        Command::Peer(PeerCommand::Invite { peer, valid_for }) => peer::invite(&peer, valid_for),
+        Command::Join { file, yes } => join::run(&file, yes),
+        Command::Key(KeyCommand::Rotate { target, suite }) => key::rotate(&target, suite),
+        Command::Key(KeyCommand::List { target, public_key: Some(suite), .. }) => {
+            key::print_public(&target, suite)
+        }
+        Command::Key(KeyCommand::List { target, json, .. }) => key::list(&target, json),
+        Command::Key(KeyCommand::Retire { target, force }) => key::retire(&target, force),
         Command::Up { target, daemon } => service::up(&target, &daemon),
         Command::Down { target } => service::down(&target),
         Command::Restart { target } => service::restart(&target),

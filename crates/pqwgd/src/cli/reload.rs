@@ -78,8 +78,16 @@ pub fn if_running(file: &Path) -> Outcome {
 
 /// The same for an edit that takes access away, which has failed if a tunnel is out of reach.
 pub fn to_cut_off(file: &Path) -> Outcome {
+    or_fail(file, "the peer is not cut off yet")
+}
+
+pub fn to_stop_answering(file: &Path) -> Outcome {
+    or_fail(file, "the old key is still answered")
+}
+
+fn or_fail(file: &Path, consequence: &str) -> Outcome {
     match reload_all(file)?.pop() {
-        Some(missed) => Err(format!("the peer is not cut off yet, since {missed}").into()),
+        Some(missed) => Err(format!("{consequence}, since {missed}").into()),
         None => Ok(()),
     }
 }

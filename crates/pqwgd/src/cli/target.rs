@@ -25,6 +25,10 @@ impl Target {
         Ok(Target { name, file })
     }
 
+    pub fn is_file(&self) -> bool {
+        self.file.is_some()
+    }
+
     pub fn file(&self) -> PathBuf {
         let in_folder = |folder: &&str| Path::new(folder).join(format!("{}.conf", self.name));
         let found = || FOLDERS.iter().map(in_folder).find(|file| file.exists());

@@ -81,7 +81,7 @@ fn is_same(one: &Path, other: &Path) -> bool {
 }
 
 pub(crate) fn is_post_quantum(config: &Config) -> bool {
-    config.interface.private_keys.iter().any(|key| key.suite().is_post_quantum())
+    config.interface.all_private_keys().any(|key| key.suite().is_post_quantum())
 }
 
 /// The file may not parse as a whole, since it may have peers and no key.

@@ -14,9 +14,17 @@ pub(super) fn check(parsed: &mut Parsed) -> Result<(), Error> {
     move_shared_prefixes(parsed);
     warn_of_doubtful_peers(parsed);
     let interface = &parsed.config.interface;
-    if !interface.kill_switch && !interface.kill_switch_allow.is_empty() {
-        let whole_file = Location { file: 0, line: 0 };
-        parsed.warn("KillSwitchAllow has no effect without `KillSwitch = on`", whole_file);
+    let lacks_key = |suite| interface.all_private_keys().all(|key| key.suite() != suite);
+    let idle_settings = [
+        (!interface.kill_switch && !interface.kill_switch_allow.is_empty())
+            .then_some("KillSwitchAllow has no effect without `KillSwitch = on`"),
+        (interface.upgrade_to.is_some() && !interface.key_updates)
+            .then_some("UpgradeTo has no effect without `KeyUpdates = on`"),
+        (interface.upgrade_to.is_some_and(lacks_key))
+            .then_some("UpgradeTo has no effect without a PrivateKey in its suite"),
+    ];
+    for message in idle_settings.into_iter().flatten() {
+        parsed.warn(message, Location { file: 0, line: 0 });
     }
     Ok(())
 }
@@ -44,7 +52,11 @@ fn refuse_repeated_peers(parsed: &Parsed) -> Result<(), Error> {
 fn refuse_confused_keys(parsed: &Parsed) -> Result<(), Error> {
     for (index, peer) in parsed.config.peers.iter().enumerate() {
         if let Some(confused) = validate::private_key_used_as_public(&parsed.config.interface, peer)
-            && let Some(&(at, _)) = parsed.private_keys.iter().rfind(|(_, key)| key == confused)
+            && let Some(&(at, _)) = parsed
+                .old_private_keys
+                .iter()
+                .chain(&parsed.private_keys)
+                .rfind(|(_, key)| key == confused)
         {
             let message = format!(
                 "the private key is the same as the public key of the peer {}; \
@@ -61,14 +73,19 @@ fn require_private_keys(parsed: &mut Parsed) -> Result<(), Error> {
     let interface = &parsed.config.interface;
     // wg-quick's manual shows `PostUp = wg set %i private-key …`, for keys kept in a password store.
     let has_hook = !interface.post_up.is_empty() || !interface.pre_up.is_empty();
-    let mut suites: Vec<Suite> = interface.private_keys.iter().map(PrivateKey::suite).collect();
+    let mut suites: Vec<Suite> = interface.all_private_keys().map(PrivateKey::suite).collect();
     for index in 0..parsed.config.peers.len() {
-        let (suite, at) = (parsed.config.peers[index].key.suite(), parsed.peer_headers[index]);
+        let (peer, at) = (&parsed.config.peers[index], parsed.peer_headers[index]);
+        // Once it has moved on, we need no key in the suite that it came from.
+        let (suite, which) = match &peer.next_key {
+            Some(next) => (next.suite(), "next suite"),
+            None => (peer.suite(), "suite"),
+        };
         if suites.contains(&suite) {
             continue;
         }
         let cause =
-            format!("this peer's suite is {suite}, but [Interface] has no {suite} private key");
+            format!("this peer's {which} is {suite}, but [Interface] has no {suite} private key");
         if suite != Suite::WireGuard || !has_hook {
             let message = format!("{cause}; add a PrivateKey from `pqwgd genkey --suite {suite}`");
             return Err(parsed.locate(Error::new(message), at));
@@ -114,15 +131,22 @@ fn warn_of_doubtful_peers(parsed: &mut Parsed) {
             let earlier = peer_at(parsed, earlier, at);
             warnings.push((format!("this peer has the same name as the one {earlier}"), at));
         }
-        if keys::may_be_private(&peer.key) {
+        if peer.public_keys().any(keys::may_be_private) {
             let cause = "no public key ends as this one does, so it may be the peer's private key";
             warnings.push((format!("{cause}; `pqwgd pubkey` prints the public one"), at));
         }
         // Deriving a McEliece key takes too long for a warning.
-        if !peer.key.suite().uses_mceliece()
-            && validate::is_ourselves(peer, &parsed.config.interface)
-        {
+        if peer.public_keys().any(|key| key.suite().uses_mceliece()) {
+            continue;
+        }
+        let interface = &parsed.config.interface;
+        if validate::is_ourselves(peer, interface) {
             warnings.push(("this peer has our own public key, and is ignored".to_owned(), at));
+        }
+        let mut halves = peer.public_keys().zip([peer.own_key, peer.next_own_key]);
+        if halves.any(|(key, own)| own.is_some_and(|own| !interface.holds(key.suite(), own))) {
+            let cause = "this peer's OwnKey or NextOwnKey is none of our keys";
+            warnings.push((format!("{cause}; restore that key, or remove the line"), at));
         }
     }
     warnings.into_iter().for_each(|(message, at)| parsed.warn(message, at));

@@ -5,17 +5,17 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind::*};
 use std::path::{Path, PathBuf};
 
-use pqwg_core::{Fingerprint, PrivateKey, PublicKey, Suite};
+use pqwg_core::{Fingerprint, PublicKey};
 
 use super::document::{Block, Document};
 use super::error::{DENIED_TO_ROOT, Error, unreadable};
 use super::parser::{Parsed, Parser, Purpose};
-use super::settings::Setting;
-#[cfg(feature = "cli")]
-use super::settings::{Model, Section};
+use super::settings::{Model, Section, Setting};
 use super::text::{Text, read_file};
 use super::{Config, Peer, backup, keys, limits, name, values, writer};
 use crate::sys::file::{self, NewFile, Replacement, folder_of};
+
+const PUBLIC: &str = ".pub";
 
 /// Creates a file that only its owner can read. It never replaces one, and removes the new one
 /// unless that is kept.
@@ -32,7 +32,7 @@ pub(crate) fn create(path: &Path, text: &str) -> Result<NewFile, Error> {
 /// A configuration that is being edited. It stays as it is until [`Self::commit`].
 pub(crate) struct FileEditor {
     path: PathBuf,
-    parsed: Parsed,
+    pub(super) parsed: Parsed,
     /// The main file, then the included ones.
     documents: Vec<Document>,
     new_key_files: Vec<NewFile>,
@@ -90,17 +90,6 @@ impl FileEditor {
         self.parsed.peer_headers[index].file > 0
     }
 
-    /// Adds, replaces or removes a suite's key. It is written inline, so no key file is overwritten.
-    pub fn set_private_key(&mut self, suite: Suite, key: Option<&PrivateKey>) {
-        let block = self.documents[0].interface();
-        let end =
-            block.entries(Setting::PrivateKey).last().map_or(block.end(), |line| line.span.end);
-        let with_keys = block.entries(Setting::PrivateKey).zip(&self.parsed.private_keys);
-        let lines = with_keys.filter(|(_, (_, old))| old.suite() == suite).map(|(line, _)| line);
-        let value = writer::secrets(key.map(PrivateKey::expose_text));
-        self.documents[0].replace(lines, end, Setting::PrivateKey, value);
-    }
-
     /// Appends a peer to the main file.
     pub fn add_peer(&mut self, peer: &Peer) -> Result<(), Error> {
         let key_file = self.key_file_for(peer)?;
@@ -110,30 +99,50 @@ impl FileEditor {
     }
 
     /// Rewrites the lines in which `new` differs from the peer at `index` of [`Self::config`].
-    #[cfg(feature = "cli")]
     pub fn update_peer(&mut self, index: usize, new: &Peer) -> Result<(), Error> {
         let old = self.config().peers[index].clone();
         if new.key != old.key {
             self.discard_key_file(index);
-            let mut key_file = self.key_file_for(new)?;
-            if let Some(path) = key_file.as_mut().filter(|_| self.is_included(index)) {
-                let whole = std::path::absolute(folder_of(&self.path).join(&path));
-                *path = whole.map_err(unreadable)?.display().to_string();
-            }
-            let (document, block) = self.peer_block(index);
-            let (setting, value) = match key_file {
+            let (setting, value) = match self.key_file_in(index, &old, new)? {
                 Some(path) => (Setting::PublicKeyFile, writer::lines([path])),
                 None => (Setting::PublicKey, new.written(Setting::PublicKey)),
             };
+            let (document, block) = self.peer_block(index);
             document.replace(block.entries(Setting::PublicKey), block.end(), setting, value);
         }
         let (document, block) = self.peer_block(index);
-        for setting in Setting::of(Section::Peer).filter(|&setting| setting != Setting::PublicKey) {
-            if new.written(setting) != old.written(setting) {
+        for setting in Setting::of(Section::Peer) {
+            let differs = match setting {
+                Setting::PublicKey => false,
+                Setting::NextPublicKey => new.next_key != old.next_key,
+                _ => new.written(setting) != old.written(setting),
+            };
+            if differs {
                 document.set(&block, setting, new.written(setting));
             }
         }
         Ok(())
+    }
+
+    /// The file that holds the new key of the peer at `index`, as its section should name it.
+    fn key_file_in(
+        &mut self,
+        index: usize,
+        old: &Peer,
+        new: &Peer,
+    ) -> Result<Option<String>, Error> {
+        let (document, block) = self.peer_block(index);
+        if let Some(line) = block.entries(Setting::NextPublicKeyFile).next()
+            && old.next_key.as_ref() == Some(&new.key)
+        {
+            return Ok(Some(document.value(line).to_owned()));
+        }
+        let mut key_file = self.key_file_for(new)?;
+        if let Some(path) = key_file.as_mut().filter(|_| self.is_included(index)) {
+            let whole = std::path::absolute(folder_of(&self.path).join(&path));
+            *path = whole.map_err(unreadable)?.display().to_string();
+        }
+        Ok(key_file)
     }
 
     /// Removes the peer at `index` of [`Self::config`].
@@ -147,17 +156,24 @@ impl FileEditor {
     fn key_file_for(&mut self, peer: &Peer) -> Result<Option<String>, Error> {
         let key =
             peer.key.load().ok_or_else(|| Error::new("a new peer's public key is unavailable"))?;
-        key.suite().uses_mceliece().then(|| self.write_key_file(&key)).transpose()
+        key.suite().uses_mceliece().then(|| self.write_public_key(&key)).transpose()
     }
 
     /// Has the commit remove a peer's key file, if we wrote that.
     fn discard_key_file(&mut self, index: usize) {
-        let name = key_file_name(self.config().peers[index].key.fingerprint());
-        let ours = format!("{}/{name}", self.key_folder_name());
+        let name = key_file_name(self.config().peers[index].key.fingerprint(), PUBLIC);
         let (document, block) = self.peer_block(index);
-        let mut lines = block.entries(Setting::PublicKeyFile);
-        let names_ours = lines.any(|line| values::path(document.value(line)) == Ok(&ours));
-        if names_ours && !self.is_included(index) {
+        let path =
+            block.entries(Setting::PublicKeyFile).next().map(|it| document.value(it).to_owned());
+        if !self.is_included(index) {
+            self.discard_if_ours(path.as_deref(), name);
+        }
+    }
+
+    /// Has the commit remove the file at `path`, if that is `name` in our folder of keys.
+    pub(super) fn discard_if_ours(&mut self, path: Option<&str>, name: String) {
+        let ours = format!("{}/{name}", self.key_folder_name());
+        if path.is_some_and(|path| values::path(path) == Ok(&ours)) {
             self.unused_key_files.push(name);
         }
     }
@@ -171,8 +187,17 @@ impl FileEditor {
     }
 
     /// Returns its path from the main file's folder.
-    fn write_key_file(&mut self, key: &PublicKey) -> Result<String, Error> {
-        let (path, name) = (self.key_folder(), key_file_name(key.fingerprint()));
+    fn write_public_key(&mut self, key: &PublicKey) -> Result<String, Error> {
+        let name = key_file_name(key.fingerprint(), PUBLIC);
+        if keys::read_public_key(&self.key_folder().join(&name)).as_ref() == Ok(key) {
+            return Ok(format!("{}/{name}", self.key_folder_name()));
+        }
+        self.write_key_file(&name, &key.to_file())
+    }
+
+    /// Returns its path from the main file's folder. Only its owner can read a private key.
+    pub(super) fn write_key_file(&mut self, name: &str, text: &str) -> Result<String, Error> {
+        let path = self.key_folder();
         // Root may be editing for a user, who must not choose where it writes.
         if path.is_symlink() {
             return Err(Error::new("it is a symbolic link; make it a folder").in_file(&path));
@@ -183,13 +208,14 @@ impl FileEditor {
             let folder = file::open_real_folder(&path)?;
             file::copy_owner(&folder, &model)?;
             // A killed edit may have left part of it.
-            file::remove(&folder, &name);
-            NewFile::write(folder, &name, key.to_file().as_bytes(), Some(&model))
+            file::remove(&folder, name);
+            if name.ends_with(PUBLIC) {
+                return NewFile::write(folder, name, text.as_bytes(), Some(&model));
+            }
+            NewFile::write_secret(folder, name, text.as_bytes(), &model)
         };
-        if keys::read_public_key(&path.join(&name)).as_ref() != Ok(key) {
-            let new = write().map_err(unwritable(&path))?;
-            self.new_key_files.push(new);
-        }
+        let new = write().map_err(unwritable(&path))?;
+        self.new_key_files.push(new);
         Ok(format!("{}/{name}", self.key_folder_name()))
     }
 
@@ -244,11 +270,11 @@ fn real_folder_of(path: &Path) -> io::Result<PathBuf> {
 }
 
 /// The name comes from the key, so it can be no other's.
-fn key_file_name(key: Fingerprint) -> String {
-    format!("{:x}.pub", base16ct::HexDisplay(&key.as_bytes()[..16]))
+pub(super) fn key_file_name(key: Fingerprint, extension: &str) -> String {
+    format!("{:x}{extension}", base16ct::HexDisplay(&key.as_bytes()[..16]))
 }
 
-fn unwritable(path: &Path) -> impl Fn(io::Error) -> Error {
+pub(crate) fn unwritable(path: &Path) -> impl Fn(io::Error) -> Error {
     |error| {
         let message = match error.kind() {
             PermissionDenied if rustix::process::geteuid().is_root() => DENIED_TO_ROOT,

@@ -18,6 +18,17 @@ pub fn read_private_key(source: impl Read) -> Result<PrivateKey, Error> {
     private_key(&Text::read(source, 0, limits::KEY_FILE)?)
 }
 
+/// Reads an invitation's token however it was saved.
+#[cfg(feature = "cli")]
+pub fn read_token(source: impl Read) -> Result<pqwg_core::Token, Error> {
+    let text = Text::read(source, 0, limits::KEY_FILE)?;
+    let token = Text::without_blanks(&text);
+    if token.is_empty() {
+        return Err(Error::new("there is no token; `pqwgd peer invite` on the hub prints one"));
+    }
+    token.parse().map_err(|cause: pqwg_core::TokenError| Error::new(cause.to_string()))
+}
+
 pub(super) fn private_key(text: &str) -> Result<PrivateKey, Error> {
     let text = without_label(text);
     text.parse().map_err(|cause| {
@@ -54,6 +65,12 @@ pub(super) fn public_key(text: &str) -> Result<PublicKey, Error> {
             format!("{cause}; {}", hint(&text, "pqwgd pubkey"))
         })
     })
+}
+
+pub(super) fn fingerprint(text: &str) -> Result<Option<Fingerprint>, Error> {
+    let wrong =
+        |_| Error::new("this is not a fingerprint; `pqwgd key list` prints those of our keys");
+    text.parse().map(Some).map_err(wrong)
 }
 
 /// A public key without the quoting marks and odd spaces that mail puts in.

@@ -23,11 +23,14 @@ mod error;
 mod escape;
 #[cfg(feature = "cli")]
 mod freed;
+pub(crate) mod invitation;
+pub(crate) mod key_edits;
 pub(crate) mod keys;
 mod limits;
 mod model;
 pub(crate) mod name;
 mod net;
+mod own_keys;
 mod parser;
 pub(crate) mod prefixes;
 pub(crate) mod save;

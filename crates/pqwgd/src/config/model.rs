@@ -5,7 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, SystemTime};
 
 use derive_more::Display;
-use pqwg_core::{Fingerprint, PeerKey, Prefix, PresharedKey, PrivateKey, Suite};
+use pqwg_core::{
+    Fingerprint, Invitation, PeerKey, PeerKeys, Prefix, PresharedKey, PrivateKey, PublicKey, Suite,
+};
 
 use super::{Address, Endpoint, Warning};
 
@@ -44,6 +46,13 @@ impl Config {
 pub struct Interface {
     /// `PrivateKey` and `PrivateKeyFile`: at most one key for each suite.
     pub private_keys: Vec<PrivateKey>,
+    /// `OldPrivateKey` and `OldPrivateKeyFile`, the oldest first: at most three for each suite.
+    pub old_private_keys: Vec<PrivateKey>,
+    /// `KeyUpdates`: peers may hand over their next keys, which the tunnel writes into its file.
+    /// A tunnel that was not started from a file can store none, and refuses them.
+    pub key_updates: bool,
+    /// `UpgradeTo`: with `key_updates`, the suite that is offered to each peer that can move to it.
+    pub upgrade_to: Option<Suite>,
     /// `ListenPort`. With `None` the system picks a port.
     pub listen_port: Option<u16>,
     /// `FwMark`, set on the tunnel's own datagrams. `off` and 0 are `None`.
@@ -87,6 +96,25 @@ impl Interface {
     pub(crate) fn private_key(&self, suite: Suite) -> Option<&PrivateKey> {
         self.private_keys.iter().find(|key| key.suite() == suite)
     }
+
+    /// The oldest first.
+    pub(crate) fn all_private_keys(&self) -> impl DoubleEndedIterator<Item = &PrivateKey> {
+        let old = self.old_private_keys.iter().filter(|old| !self.private_keys.contains(old));
+        old.chain(&self.private_keys)
+    }
+
+    /// Our public keys in `suite`, the oldest first. Deriving a McEliece key is slow.
+    pub(crate) fn public_keys(&self, suite: Suite) -> impl DoubleEndedIterator<Item = PublicKey> {
+        self.all_private_keys().filter(move |key| key.suite() == suite).map(PrivateKey::public_key)
+    }
+
+    pub(crate) fn holds(&self, suite: Suite, key: Fingerprint) -> bool {
+        self.public_keys(suite).any(|own| own.fingerprint() == key)
+    }
+
+    pub(crate) fn without_keys(&self) -> Interface {
+        Interface { private_keys: Vec::new(), old_private_keys: Vec::new(), ..self.clone() }
+    }
 }
 
 /// The other end of a tunnel. Comparing two takes constant time in their secrets, and loads no key.
@@ -109,6 +137,14 @@ pub struct Peer {
     pub expires: Option<SystemTime>,
     /// `Disabled`: the peer is refused, and keeps its allowed IPs.
     pub disabled: bool,
+    /// `NextPublicKey` or `NextPublicKeyFile`. The first session with it makes it the peer's key.
+    pub next_key: Option<PeerKey>,
+    /// `OwnKey`: the oldest of our keys that this peer may use. `None` is our oldest in its suite.
+    pub own_key: Option<Fingerprint>,
+    /// `NextOwnKey`: the key of ours that goes with `next_key`, where the two sides have agreed.
+    pub next_own_key: Option<Fingerprint>,
+    /// `Invitation`. Until it is taken up, `key` is the token's guest key.
+    pub(crate) invitation: Option<Box<Invitation>>,
 }
 
 impl Peer {
@@ -123,7 +159,43 @@ impl Peer {
             persistent_keepalive: None,
             expires: None,
             disabled: false,
+            next_key: None,
+            own_key: None,
+            next_own_key: None,
+            invitation: None,
         }
+    }
+
+    pub(crate) fn keys(&self) -> PeerKeys {
+        let mut keys = PeerKeys::new(self.key.clone());
+        keys.own_key = self.own_key;
+        keys.next_key = self.next_key.clone();
+        keys.next_own_key = self.next_own_key;
+        keys
+    }
+
+    pub(crate) fn set_keys(&mut self, keys: PeerKeys) {
+        self.key = keys.key;
+        self.own_key = keys.own_key;
+        self.next_key = keys.next_key;
+        self.next_own_key = keys.next_own_key;
+    }
+
+    /// Its key, and then any next one.
+    pub(crate) fn public_keys(&self) -> impl Iterator<Item = &PeerKey> {
+        [&self.key].into_iter().chain(&self.next_key)
+    }
+
+    /// Its invitation, if no key has taken that up.
+    pub(crate) fn open_invitation(&self) -> Option<&Invitation> {
+        self.invitation
+            .as_deref()
+            .filter(|it| it.token.guest_key().fingerprint() == self.key.fingerprint())
+    }
+
+    /// That of its key, or of the key that it is invited to bring.
+    pub(crate) fn suite(&self) -> Suite {
+        self.open_invitation().map_or(self.key.suite(), |invitation| invitation.token.suite())
     }
 
     pub(crate) fn has_expired(&self, now: SystemTime) -> bool {

@@ -35,6 +35,7 @@ pub(super) struct Parsed {
     pub peer_headers: Vec<Location>,
     /// Every line that gave a private key, also where a later one replaced it.
     pub private_keys: Vec<(Location, PrivateKey)>,
+    pub old_private_keys: Vec<(Location, PrivateKey)>,
     unlisted_warnings: usize,
 }
 
@@ -168,8 +169,13 @@ impl Parser {
                         line.section
                     )));
                 }
-                self.holds_secrets |=
-                    matches!(setting, Setting::PrivateKey | Setting::PresharedKey);
+                self.holds_secrets |= matches!(
+                    setting,
+                    Setting::PrivateKey
+                        | Setting::OldPrivateKey
+                        | Setting::PresharedKey
+                        | Setting::Invitation
+                );
                 let read = setting.read(&text[line.value], self, &mut interface, &mut peer);
                 read.map_err(|error| error.about(setting))?;
             } else if is_included && line.section == Section::Interface {
@@ -192,9 +198,12 @@ impl Parser {
     fn finish_peer(&mut self, mut peer: Peer) -> Result<(), Error> {
         let PendingPeer { header, key, allowed, disallowed } = mem::take(&mut self.pending);
         let at_header = |error: Error| error.at(None, header.line);
-        peer.key = key.ok_or_else(|| {
+        let invitation = peer.invitation.as_ref().filter(|it| !it.is_used);
+        peer.key = key.or(invitation.map(|it| it.token.guest_key().into())).ok_or_else(|| {
             at_header(Error::new("this peer has no key; add PublicKey or PublicKeyFile"))
         })?;
+        validate::next_key(&peer)
+            .map_err(|error| at_header(error.about(Setting::NextPublicKey)))?;
         let mut allowed = allowed.finish();
         let disallowed = disallowed.finish();
         if !disallowed.is_empty() {
@@ -283,6 +292,19 @@ impl Parser {
         }
     }
 
+    pub fn add_old_private_key(
+        &mut self,
+        interface: &mut Interface,
+        key: PrivateKey,
+    ) -> Result<(), Error> {
+        if interface.old_private_keys.contains(&key) {
+            return Err(Error::new("this key is listed twice; remove one"));
+        }
+        self.parsed.old_private_keys.push((self.location, key.clone()));
+        interface.old_private_keys.push(key);
+        validate::old_keys(&interface.old_private_keys)
+    }
+
     /// wg lets the last key win, but a forgotten `[Peer]` must not hand a post-quantum peer's
     /// addresses to another key.
     pub fn set_public_key(&mut self, key: PeerKey) -> Result<(), Error> {
@@ -298,10 +320,13 @@ impl Parser {
         Ok(())
     }
 
-    pub fn read_public_key_file(&mut self, value: &str) -> Result<(), Error> {
+    pub fn index_public_key(&mut self, value: &str) -> Result<PeerKey, Error> {
         let path = self.key_file(value)?;
-        let key = keys::index_public_key(path, self.purpose == Purpose::Verify)
-            .map_err(|error| error.about(value))?;
+        keys::index_public_key(path, self.purpose == Purpose::Verify).map_err(|it| it.about(value))
+    }
+
+    pub fn read_public_key_file(&mut self, value: &str) -> Result<(), Error> {
+        let key = self.index_public_key(value)?;
         if key.suite() == Suite::WireGuard {
             self.parsed.config.classical_key_files.insert(key.fingerprint(), value.to_owned());
         }
@@ -325,6 +350,13 @@ impl Parser {
         let path = self.folder.join(values::path(value)?);
         self.warn_if_writable(&path, &format!("the key file {value}"));
         Ok(path)
+    }
+}
+
+pub(super) fn set_next_key(peer: &mut Peer, key: PeerKey) -> Result<(), Error> {
+    match peer.next_key.replace(key) {
+        Some(_) => Err(Error::new("this peer already has a next key; remove one")),
+        None => Ok(()),
     }
 }
 

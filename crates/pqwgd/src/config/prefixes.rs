@@ -1,7 +1,6 @@
 //! Arithmetic on prefixes: cutting `DisallowedIPs` out of `AllowedIPs`, and finding a free address.
 
 use std::collections::HashSet;
-#[cfg(feature = "cli")]
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -40,6 +39,22 @@ impl AddressSet {
             }
         })
     }
+}
+
+/// Whether all of it is private, unique-local or link-local.
+pub(crate) fn is_private(prefix: &Prefix) -> bool {
+    let shortest = match prefix.address() {
+        IpAddr::V4(ip) => match ip.octets() {
+            [10, ..] => 8,
+            [172, 16..=31, ..] => 12,
+            [192, 168, ..] | [169, 254, ..] => 16,
+            _ => return false,
+        },
+        IpAddr::V6(ip) if ip.is_unique_local() => 7,
+        IpAddr::V6(ip) if ip.is_unicast_link_local() => 10,
+        IpAddr::V6(_) => return false,
+    };
+    prefix.length() >= shortest
 }
 
 /// The lowest address of `network` that a host may have, outside the prefixes that are `taken`.

@@ -25,6 +25,7 @@ pub(crate) fn save(path: &Path, live: &Config, baseline: Option<&Config>) -> Res
     let saved = &editor.config().clone();
     let base = baseline.unwrap_or(saved);
     let base_peers = by_key(base);
+    let live = &under_their_old_keys(live, base);
     let is_new = |peer: &Peer| !base_peers.contains_key(&peer.key.fingerprint());
 
     for &suite in Suite::ALL.iter() {
@@ -62,6 +63,19 @@ pub(crate) fn save(path: &Path, live: &Config, baseline: Option<&Config>) -> Res
     editor.commit()
 }
 
+/// A peer that was promoted while `KeyUpdates` was off is still in the file under its old key.
+fn under_their_old_keys(live: &Config, base: &Config) -> Config {
+    let promoted =
+        base.peers.iter().filter_map(|it| Some((it.next_key.as_ref()?.fingerprint(), &it.key)));
+    let (promoted, mut live): (HashMap<_, _>, _) = (promoted.collect(), live.clone());
+    for peer in &mut live.peers {
+        if let Some(&old) = promoted.get(&peer.key.fingerprint()) {
+            peer.key = old.clone();
+        }
+    }
+    live
+}
+
 fn by_key(config: &Config) -> HashMap<Fingerprint, &Peer> {
     config.peers.iter().map(|peer| (peer.key.fingerprint(), peer)).collect()
 }
@@ -93,8 +107,10 @@ fn save_interface(editor: &mut FileEditor, base: &Interface, saved: &Interface, 
 
 fn save_peer(editor: &mut FileEditor, index: usize, base: &Peer, saved: &Peer, mut live: Peer) {
     keep_order(&saved.allowed_ips, &mut live.allowed_ips);
-    // wg knows no names.
+    // wg knows nothing of these.
     live.name = live.name.or_else(|| saved.name.clone());
+    live.set_keys(saved.keys());
+    live.invitation = saved.invitation.clone();
     // A host's name outlives the address that it stands for today. Included files are often
     // another program's, so roaming alone does not rewrite them.
     let is_resolved = matches!(

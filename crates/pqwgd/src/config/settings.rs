@@ -6,10 +6,10 @@
 use derive_more::Display;
 
 use super::error::{Error, without_keys};
-use super::parser::Parser;
+use super::parser::{self, Parser};
 use super::text::Text;
 use super::writer::{self, lines, list, secrets};
-use super::{Escaped, Interface, Peer, Table, keys, name, time, validate, values};
+use super::{Escaped, Interface, Peer, Table, invitation, keys, name, time, validate, values};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Section {
@@ -119,6 +119,20 @@ settings! {
             parser.set_private_key(interface, key)
         };
     }
+    OldPrivateKey {
+        read: parser.add_old_private_key(interface, keys::private_key(value)?)?;
+        write: secrets(interface.old_private_keys.iter().map(|key| key.expose_text()));
+        show: lines(interface.old_private_keys.iter().map(writer::hidden_private_key));
+        check: validate::old_keys(&interface.old_private_keys);
+    }
+    OldPrivateKeyFile {
+        read: {
+            let key = parser.read_secret_file(value, keys::private_key)?;
+            parser.add_old_private_key(interface, key)?
+        };
+    }
+    KeyUpdates(key_updates, values::switch, |on: &bool| lines(on.then_some("on")))
+    UpgradeTo(upgrade_to, values::suite, lines) { check: validate::upgrade(interface.upgrade_to); }
     ListenPort(listen_port, values::listen_port, lines)
     FwMark(fwmark, values::fwmark, |mark: &Option<_>| lines(mark.map(|it| format!("{it:#x}"))))
     Address {
@@ -165,10 +179,19 @@ settings! {
     }
     PublicKey {
         read: parser.set_public_key(keys::public_key(value)?.into())?;
-        write: lines(peer.key.load().map(|key| key.to_inline()));
-        show: lines([writer::short_public_key(&peer.key)]);
+        write: writer::inline_public_key(peer.open_invitation().is_none().then_some(&peer.key));
+        show: lines(peer.open_invitation().is_none().then(|| writer::short_public_key(&peer.key)));
     }
     PublicKeyFile { read: parser.read_public_key_file(value)?; }
+    OwnKey(own_key, keys::fingerprint, lines)
+    NextPublicKey {
+        read: parser::set_next_key(peer, keys::public_key(value)?.into())?;
+        write: writer::inline_public_key(peer.next_key.as_ref());
+        show: lines(peer.next_key.as_ref().map(writer::short_public_key));
+        check: validate::next_key(peer);
+    }
+    NextPublicKeyFile { read: parser::set_next_key(peer, parser.index_public_key(value)?)?; }
+    NextOwnKey(next_own_key, keys::fingerprint, lines)
     PresharedKey {
         read: peer.preshared_key = Some(keys::preshared_key(value)?);
         write: secrets(peer.preshared_key.as_ref().map(|key| key.expose_text()));
@@ -191,6 +214,11 @@ settings! {
         check: time::check(peer.expires);
     }
     Disabled(disabled, values::switch, |on: &bool| lines(on.then_some("true")))
+    Invitation {
+        read: peer.invitation = Some(invitation::parse(value)?.into());
+        write: peer.invitation.iter().map(|it| invitation::to_text(it)).collect();
+        show: lines(peer.invitation.as_deref().map(invitation::without_token));
+    }
 }
 
 fn each<'a>(

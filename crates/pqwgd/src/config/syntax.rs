@@ -75,7 +75,7 @@ impl<'a> Lines<'a> {
         if is_hook && !value.is_empty() {
             value.end = self.span_of(line.trim_end_matches(is_blank)).end;
         }
-        if setting == Setting::PublicKey {
+        if matches!(setting, Setting::PublicKey | Setting::NextPublicKey) {
             self.extend_wrapped_key(&mut value);
         }
         let span = span.start..self.offset;

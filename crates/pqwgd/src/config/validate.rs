@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use pqwg_core::{Fingerprint, PrivateKey};
+use pqwg_core::{Fingerprint, PeerKey, PrivateKey, Suite};
 use subtle::ConstantTimeEq;
 
 use super::error::{Error, expected, quote};
@@ -43,8 +43,7 @@ pub(crate) fn peer(peer: &Peer, interface: &Interface) -> Result<(), Error> {
 }
 
 pub(crate) fn is_ourselves(peer: &Peer, interface: &Interface) -> bool {
-    let ours = interface.private_key(peer.key.suite());
-    ours.is_some_and(|ours| ours.public_key().fingerprint() == peer.key.fingerprint())
+    peer.public_keys().any(|key| interface.holds(key.suite(), key.fingerprint()))
 }
 
 fn peer_or_ourselves(peer: &Peer, interface: &Interface) -> Result<(), Error> {
@@ -77,18 +76,68 @@ pub(super) fn private_key_used_as_public<'a>(
     interface: &'a Interface,
     peer: &Peer,
 ) -> Option<&'a PrivateKey> {
-    if peer.key.suite().public_key_len() != 32 {
-        return None;
-    }
-    let public = peer.key.load()?;
-    interface.private_keys.iter().find(|key| key.expose_bytes().ct_eq(public.as_bytes()).into())
+    let short = peer.public_keys().filter(|key| key.suite().public_key_len() == 32);
+    short.filter_map(PeerKey::load).find_map(|public| {
+        interface.all_private_keys().find(|key| key.expose_bytes().ct_eq(public.as_bytes()).into())
+    })
+}
+
+/// Each key with which somebody may call as `peer`.
+pub(super) fn names_of(peer: &Peer) -> impl Iterator<Item = Fingerprint> {
+    let guest = peer.invitation.as_ref().map(|it| it.token.guest_key().fingerprint());
+    peer.public_keys().map(PeerKey::fingerprint).chain(guest)
 }
 
 /// The indexes of the first two peers that have one key.
 pub(super) fn repeated_peer(peers: &[Peer]) -> Option<(usize, usize)> {
     let mut seen = HashMap::with_capacity(peers.len());
-    let mut peers = peers.iter().enumerate();
-    peers.find_map(|(index, peer)| Some((seen.insert(peer.key.fingerprint(), index)?, index)))
+    let mut keys = peers
+        .iter()
+        .enumerate()
+        .flat_map(|(index, peer)| names_of(peer).map(move |it| (it, index)));
+    keys.find_map(|(key, index)| {
+        Some((seen.insert(key, index).filter(|&first| first != index)?, index))
+    })
+}
+
+pub(super) fn next_key(peer: &Peer) -> Result<(), Error> {
+    let (from, is_agreed) = (peer.key.suite(), peer.next_own_key.is_some());
+    Err(Error::new(match &peer.next_key {
+        None if is_agreed => {
+            "it is missing, and NextOwnKey needs it; add it, or remove both".to_owned()
+        }
+        Some(_) if peer.open_invitation().is_some() => "an invited peer has no key yet".to_owned(),
+        Some(next) if *next == peer.key && !is_agreed => {
+            "it is the same as PublicKey; remove it".to_owned()
+        }
+        Some(next) if !from.can_move_to(next.suite()) => format!(
+            "a link cannot move from {from} to {}, which is weaker in some way; \
+             to change the suite anyway, replace PublicKey",
+            next.suite()
+        ),
+        _ => return Ok(()),
+    }))
+}
+
+/// One place in each suite is kept for the present key, which `wg` may set at any time.
+pub(super) fn old_keys(keys: &[PrivateKey]) -> Result<(), Error> {
+    let limit = PrivateKey::MAX_PER_SUITE - 1;
+    let count = |suite| keys.iter().filter(|key| key.suite() == suite).count();
+    match Suite::ALL.iter().find(|&&suite| count(suite) > limit) {
+        Some(suite) => Err(Error::new(format!(
+            "there are more than {limit} old {suite} keys; remove one with `pqwgd key retire`"
+        ))),
+        None => Ok(()),
+    }
+}
+
+pub(super) fn upgrade(suite: Option<Suite>) -> Result<(), Error> {
+    if suite.is_some_and(Suite::uses_mceliece) {
+        return Err(Error::new(
+            "Classic McEliece keys are too large to hand over; use NextPublicKey",
+        ));
+    }
+    Ok(())
 }
 
 pub(super) fn one_key_per_suite(keys: &[PrivateKey]) -> Result<(), Error> {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use pqwg_core::Prefix;
+use pqwg_core::{Prefix, Suite};
 
 use super::error::{Error, expected, without_keys};
 use super::net::{decimal, parse_port};
@@ -143,6 +143,13 @@ pub(super) fn gateway(value: &str) -> Result<Option<Gateway>, Error> {
         "off" => Ok(None),
         _ => Err(expected(value, "route, nat or off")),
     }
+}
+
+pub(super) fn suite(value: &str) -> Result<Option<Suite>, Error> {
+    if is_off(value) {
+        return Ok(None);
+    }
+    value.parse().map(Some).map_err(|_| expected(value, "off, or a suite such as l3-mlkem768"))
 }
 
 pub(super) fn metrics(value: &str) -> Result<Option<SocketAddr>, Error> {

@@ -17,7 +17,7 @@ pub(crate) fn section<M: Model>(model: &M, key_file: Option<&str>) -> Text {
     settings.sort_by_key(|setting| match setting {
         Setting::Name | Setting::Endpoint => 0,
         Setting::PresharedKey => 2,
-        Setting::PublicKey | Setting::PublicKeyFile => 3,
+        Setting::PublicKey | Setting::PublicKeyFile | Setting::NextPublicKey => 3,
         _ => 1,
     });
     write(model, settings, M::written, key_file)
@@ -97,6 +97,10 @@ pub(super) fn hidden_private_key(key: &PrivateKey) -> String {
         Suite::WireGuard => "(hidden)".to_owned(),
         suite => format!("{suite}:(hidden)"),
     }
+}
+
+pub(super) fn inline_public_key(key: Option<&PeerKey>) -> Vec<Text> {
+    lines(key.and_then(PeerKey::load).map(|key| key.to_inline()))
 }
 
 pub(super) fn short_public_key(key: &PeerKey) -> String {

@@ -19,6 +19,8 @@ pub(crate) struct Actions {
     pub connect: Vec<Fingerprint>,
     /// Peers that stop running.
     pub removed: Vec<Fingerprint>,
+    /// Peers that go on under another key: the new key, and the old.
+    pub renamed: Vec<(Fingerprint, Fingerprint)>,
     /// Peers that were left out, because they have our own key.
     pub ignored: Vec<Fingerprint>,
 }
@@ -33,7 +35,8 @@ impl Control {
                 former.remove(&peer.key.fingerprint());
             }
         }
-        for peer in plan.set.iter().map(|it| it.peer).chain(plan.actions.removed.iter().copied()) {
+        let changed = plan.set.iter().map(|it| plan.former_name(it.peer));
+        for peer in changed.chain(plan.actions.removed.iter().copied()) {
             if let Some(expires) = self.peer(peer).and_then(|old| old.expires) {
                 self.expiries.remove(&(expires, peer));
             }
@@ -41,6 +44,10 @@ impl Control {
         if let Some(interface) = plan.interface {
             self.interface = interface;
         }
+        if plan.is_whole {
+            self.promotions = Default::default();
+        }
+        self.promotions.extend(plan.promotions);
         self.overlay_key = plan.overlay_key;
         self.configured.apply(plan.configured);
         self.overlay.apply(plan.overlay);
@@ -50,6 +57,17 @@ impl Control {
         let mut change = Change::new().retain_private_keys(keys.iter().map(PrivateKey::suite));
         for key in keys {
             change = change.set_private_key(key);
+        }
+        change = (change.set_old_private_keys(self.interface.old_private_keys.clone()))
+            .set_key_updates(self.interface.key_updates)
+            .set_upgrade(self.interface.upgrade_to);
+        for (name, former) in plan.renamed {
+            if let Some(metadata) = self.metadata.remove(&former) {
+                self.order.insert(metadata.serial, name);
+                self.metadata.insert(name, metadata);
+            }
+            change = change.set_peer_keys(former, self.peer_config(name).keys());
+            actions.renamed.push((name, former));
         }
         for &peer in &actions.removed {
             if let Some(metadata) = self.metadata.remove(&peer) {
@@ -74,6 +92,9 @@ impl Control {
         config.preshared_key = peer.preshared_key.clone();
         config.allowed_ips = peer.allowed_ips.clone();
         config.persistent_keepalive = peer.persistent_keepalive;
+        config.set_keys(peer.keys());
+        config.has_fixed_endpoint = peer.endpoint.is_some();
+        config.invitation = peer.invitation.clone();
         config.disabled = self.refusal(peer).is_some();
         config
     }

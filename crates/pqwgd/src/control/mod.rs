@@ -8,6 +8,7 @@
 
 mod commit;
 mod expiry;
+mod keys;
 mod metadata;
 mod plan;
 mod summary;
@@ -26,7 +27,7 @@ pub(crate) use plan::{HostChange, Plan, Request};
 use table::PeerTable;
 
 use crate::config::{Endpoint, Interface, Peer};
-use crate::state::LastEndpoint;
+use crate::state::{LastEndpoint, Promotions};
 
 #[derive(Default)]
 pub(crate) struct Control {
@@ -51,11 +52,22 @@ pub(crate) struct Control {
     former: Option<HashSet<Fingerprint>>,
     /// From the state file, until the first peers arrive.
     restored: HashMap<Fingerprint, LastEndpoint>,
+    /// The configured layer has these applied, though its owner's file does not show them.
+    promotions: Promotions,
 }
 
 impl Control {
-    pub fn new(has_socket: bool, restored: HashMap<Fingerprint, LastEndpoint>) -> Control {
-        Control { former: has_socket.then(HashSet::new), restored, ..Control::default() }
+    pub fn new(
+        has_socket: bool,
+        restored: HashMap<Fingerprint, LastEndpoint>,
+        promotions: Promotions,
+    ) -> Control {
+        Control {
+            former: has_socket.then(HashSet::new),
+            restored,
+            promotions,
+            ..Control::default()
+        }
     }
 
     /// The interface as its owner configured it.
@@ -65,7 +77,11 @@ impl Control {
 
     /// The private keys in use.
     pub fn private_keys(&self) -> Vec<PrivateKey> {
-        keys_in_use(&self.interface, &self.overlay_key)
+        keys_in_use(&self.interface, &self.overlay_key).private_keys
+    }
+
+    pub fn promotions(&self) -> &Promotions {
+        &self.promotions
     }
 
     pub fn classical_key(&self) -> Option<PrivateKey> {
@@ -137,16 +153,13 @@ pub(crate) fn endpoint_name(peer: &Peer) -> Option<&Endpoint> {
     peer.endpoint.as_ref().filter(|endpoint| matches!(endpoint, Endpoint::Name { .. }))
 }
 
-/// `wg` knows only the classical key, so it says nothing about the others.
-fn keys_in_use(interface: &Interface, overlay: &Option<Option<PrivateKey>>) -> Vec<PrivateKey> {
-    let mut keys = interface.private_keys.clone();
+/// An interface with nothing but its keys. `wg` knows only the classical one.
+fn keys_in_use(interface: &Interface, overlay: &Option<Option<PrivateKey>>) -> Interface {
+    let mut private_keys = interface.private_keys.clone();
     if let Some(classical) = overlay {
-        keys.retain(|key| key.suite() != Suite::WireGuard);
-        keys.extend(classical.clone());
+        private_keys.retain(|key| key.suite() != Suite::WireGuard);
+        private_keys.extend(classical.clone());
     }
-    keys
-}
-
-fn fingerprints(keys: &[PrivateKey]) -> Vec<Fingerprint> {
-    keys.iter().map(|key| key.public_key().fingerprint()).collect()
+    let old_private_keys = interface.old_private_keys.clone();
+    Interface { private_keys, old_private_keys, ..Interface::default() }
 }

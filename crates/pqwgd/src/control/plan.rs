@@ -5,18 +5,19 @@ use std::net::SocketAddr;
 use std::slice;
 use std::time::Duration;
 
-use pqwg_core::{ConfigError, Fingerprint, Prefix, PrivateKey, Suite};
+use pqwg_core::{ConfigError, Fingerprint, PeerKey, Prefix, PrivateKey, Suite};
 
 use super::commit::Actions;
 use super::table::{TableChange, drop_repeated_prefixes};
-use super::{Control, endpoint_address, endpoint_name, fingerprints, keys_in_use, wg};
+use super::{Control, endpoint_address, endpoint_name, keys_in_use, wg};
 use crate::Error;
 use crate::config::{Config, Endpoint, Interface, Peer, validate};
 use crate::host::Settings;
+use crate::state::Promotions;
 
 pub(crate) enum Request {
     Configure(Box<Config>),
-    SetPeer(Peer),
+    SetPeer(Box<Peer>),
     RemovePeer(Fingerprint),
     Wg(wg::Set),
 }
@@ -33,6 +34,11 @@ pub(crate) struct Plan {
     pub(super) overlay: TableChange,
     /// The peers that start to run, or run differently.
     pub(super) set: Vec<PeerUpdate>,
+    /// Those of them that keep their sessions under another key: the new key, and the old.
+    pub(super) renamed: HashMap<Fingerprint, Fingerprint>,
+    /// They are added to those so far, unless a whole configuration replaces them.
+    pub(super) promotions: Promotions,
+    pub(super) is_whole: bool,
     /// As far as they are known before the commit.
     pub(super) actions: Actions,
 }
@@ -58,6 +64,10 @@ pub(super) struct PeerUpdate {
 }
 
 impl Plan {
+    pub(super) fn former_name(&self, peer: Fingerprint) -> Fingerprint {
+        self.renamed.get(&peer).copied().unwrap_or(peer)
+    }
+
     /// The addresses that peers are given.
     pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
         self.set.iter().filter_map(|update| update.address)
@@ -90,7 +100,7 @@ impl Control {
     ) -> Result<Plan, Error> {
         let plan = match request {
             Request::Configure(config) => self.plan_configuration(*config)?,
-            Request::SetPeer(peer) => self.plan_set_peer(peer)?,
+            Request::SetPeer(peer) => self.plan_set_peer(*peer)?,
             Request::RemovePeer(peer) => self.plan_remove_peer(peer)?,
             Request::Wg(set) => self.plan_wg(set, &in_use)?,
         };
@@ -104,31 +114,47 @@ impl Control {
     fn plan_configuration(&self, config: Config) -> Result<Plan, Error> {
         validate::config(&config)?;
         let Config { interface, mut peers, .. } = config;
-        let mut plan = Plan { host: Some(HostChange::Configuration), ..Plan::default() };
+        let mut plan =
+            Plan { host: Some(HostChange::Configuration), is_whole: true, ..Plan::default() };
+        peers.iter_mut().for_each(|peer| self.apply_promotion(peer, &mut plan));
         if interface.private_key(Suite::WireGuard).is_none() {
             plan.overlay_key = self.overlay_key.clone().filter(Option::is_some);
         }
 
         // A fleet may share one file of peers, and WireGuard skips our own entry in it.
-        let own = fingerprints(&keys_in_use(&interface, &plan.overlay_key));
-        let ourselves = peers.extract_if(.., |peer| own.contains(&peer.key.fingerprint()));
+        let own = keys_in_use(&interface, &plan.overlay_key);
+        let ourselves = peers.extract_if(.., |peer| validate::is_ourselves(peer, &own));
         plan.actions.ignored.extend(ourselves.map(|peer| peer.key.fingerprint()));
         drop_repeated_prefixes(&mut peers);
 
         let listed: HashSet<_> = peers.iter().map(|peer| peer.key.fingerprint()).collect();
         let is_unlisted = |peer: &Fingerprint| !listed.contains(peer);
-        plan.actions.removed.extend(self.metadata.keys().copied().filter(is_unlisted));
+        for peer in self.metadata.keys().copied().filter(is_unlisted) {
+            let next = self.peer(peer).and_then(|it| Some(it.next_key.as_ref()?.fingerprint()));
+            // The owner has made its next key its key.
+            let is_heir = |next: &_| {
+                listed.contains(next)
+                    && self.peer(*next).is_none()
+                    && !plan.renamed.contains_key(next)
+            };
+            match next.filter(is_heir) {
+                Some(next) => _ = plan.renamed.insert(next, peer),
+                None => plan.actions.removed.push(peer),
+            }
+        }
         plan.configured.remove.extend(self.configured.fingerprints().filter(is_unlisted));
         let mut undone: HashSet<_> = self.overlay.fingerprints().collect();
 
         for peer in peers {
             self.check_against_running(&peer)?;
             let fingerprint = peer.key.fingerprint();
-            let with_secret = self.with_preshared_key_from_wg(&peer);
+            let former = plan.former_name(fingerprint);
+            let with_secret = self.with_preshared_key_from_wg(&peer, former);
             let to_run = with_secret.as_ref().unwrap_or(&peer);
+            let loads_keys = peer.public_keys().any(PeerKey::is_on_demand);
             if self.peer(fingerprint) != Some(to_run) {
-                plan.set.push(self.update_to(to_run));
-            } else if peer.key.is_on_demand() {
+                plan.set.push(self.update_of(former, to_run));
+            } else if loads_keys {
                 plan.actions.new_loaders.push(fingerprint);
             }
             if let Some(with_secret) = with_secret {
@@ -136,7 +162,7 @@ impl Control {
                 plan.overlay.set.push(with_secret);
             }
             // An unchanged peer keeps the key that the core shares, so it is held only once.
-            if self.configured.get(fingerprint) != Some(&peer) || peer.key.is_on_demand() {
+            if self.configured.get(fingerprint) != Some(&peer) || loads_keys {
                 plan.configured.set.push(peer);
             }
         }
@@ -145,8 +171,7 @@ impl Control {
         Ok(plan)
     }
 
-    fn with_preshared_key_from_wg(&self, peer: &Peer) -> Option<Peer> {
-        let fingerprint = peer.key.fingerprint();
+    fn with_preshared_key_from_wg(&self, peer: &Peer, fingerprint: Fingerprint) -> Option<Peer> {
         let key = self.overlay.get(fingerprint)?.preshared_key.as_ref()?;
         let configured = self.configured.get(fingerprint).and_then(|it| it.preshared_key.as_ref());
         (peer.preshared_key.is_none() && configured != Some(key))
@@ -154,13 +179,13 @@ impl Control {
     }
 
     fn plan_set_peer(&self, mut peer: Peer) -> Result<Plan, Error> {
-        let private_keys = self.private_keys();
-        validate::peer(&peer, &Interface { private_keys, ..Interface::default() })?;
+        validate::peer(&peer, &keys_in_use(&self.interface, &self.overlay_key))?;
+        let mut plan = self.empty_plan();
+        self.apply_promotion(&mut peer, &mut plan);
         self.check_against_running(&peer)?;
         let fingerprint = peer.key.fingerprint();
         drop_repeated_prefixes(slice::from_mut(&mut peer));
 
-        let mut plan = self.empty_plan();
         plan.set.push(self.update_to(&peer));
         plan.overlay =
             TableChange { set: self.overlay.losers_to(&peer), remove: vec![fingerprint] };
@@ -201,8 +226,13 @@ impl Control {
     }
 
     pub(super) fn update_to(&self, new: &Peer) -> PeerUpdate {
+        self.update_of(new.key.fingerprint(), new)
+    }
+
+    /// From what runs under the name `former`.
+    pub(super) fn update_of(&self, former: Fingerprint, new: &Peer) -> PeerUpdate {
         let peer = new.key.fingerprint();
-        let has_new_endpoint = self.peer(peer).is_none_or(|old| old.endpoint != new.endpoint);
+        let has_new_endpoint = self.peer(former).is_none_or(|old| old.endpoint != new.endpoint);
         let address = endpoint_address(new).filter(|_| has_new_endpoint);
         PeerUpdate { peer, address, is_fresh: false, has_new_endpoint }
     }

@@ -20,6 +20,9 @@ impl Control {
             settings.extend(
                 Suite::ALL.iter().filter(has_changed).map(|it| format!("PrivateKey ({it})")),
             );
+            if new.old_private_keys != self.interface.old_private_keys {
+                settings.push("OldPrivateKey".to_owned());
+            }
         }
         let new_peers = plan.configured.set.iter().map(|peer| (peer.key.fingerprint(), peer));
         let new_peers: HashMap<_, _> = new_peers.collect();
@@ -37,12 +40,13 @@ impl Control {
                 _ => Some(format!("{verb} {count} peers: {names} and {} more", count - NAMED)),
             }
         };
+        let running = |peer| self.peer(plan.former_name(peer));
         let (changed, added): (Vec<_>, Vec<_>) =
-            plan.set.iter().map(|update| update.peer).partition(|&peer| self.peer(peer).is_some());
+            plan.set.iter().map(|update| update.peer).partition(|&peer| running(peer).is_some());
         let is_disabled = |peer: Option<&Peer>| peer.map(|peer| peer.disabled);
         let (switched, changed): (Vec<_>, Vec<_>) = changed.into_iter().partition(|peer| {
             let new = is_disabled(new_peers.get(peer).copied());
-            new.is_some() && new != is_disabled(self.peer(*peer))
+            new.is_some() && new != is_disabled(running(*peer))
         });
         let (disabled, enabled): (Vec<_>, Vec<_>) =
             switched.into_iter().partition(|peer| new_peers[peer].disabled);

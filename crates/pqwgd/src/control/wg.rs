@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use pqwg_core::{Fingerprint, Prefix, PresharedKey, PrivateKey, PublicKey, Suite};
 
-use super::{Control, Plan, fingerprints, keys_in_use};
+use super::{Control, Plan, keys_in_use};
 use crate::Error;
 use crate::config::{self, Endpoint, Interface, Peer, validate};
 
@@ -91,25 +91,32 @@ impl Control {
             Drafts { control: self, in_use, replace: set.replace_peers, peers, order, claims };
 
         // As in WireGuard, a peer with our own key is dropped without a word.
-        let private_keys = keys_in_use(&self.interface, &plan.overlay_key);
-        let own = fingerprints(&private_keys);
+        let interface = keys_in_use(&self.interface, &plan.overlay_key);
+        let own: Vec<_> =
+            interface.all_private_keys().map(|it| it.public_key().fingerprint()).collect();
         for &peer in &own {
             drafts.put(peer, None);
         }
         for (peer, edit) in set.peers.into_iter().filter(|(peer, _)| !own.contains(peer)) {
             drafts.edit(peer, edit)?;
         }
-        drafts.finish(plan, &Interface { private_keys, ..Interface::default() })
+        drafts.finish(plan, &interface)
     }
 
     /// A fingerprint looks like any X25519 key, so only our own records tell the two apart.
     fn blank_peer(&self, fingerprint: Fingerprint) -> Result<Peer, config::Error> {
         if let Some(known) = self.peer(fingerprint).or(self.configured.get(fingerprint)) {
-            let (name, endpoint) = (known.name.clone(), known.endpoint.clone());
-            let endpoint = endpoint.filter(|_| self.metadata.contains_key(&fingerprint));
-            // `wg` knows nothing of these, so it must not lift them.
-            let Peer { expires, disabled, .. } = *known;
-            return Ok(Peer { name, endpoint, expires, disabled, ..Peer::new(known.key.clone()) });
+            let endpoint =
+                known.endpoint.clone().filter(|_| self.metadata.contains_key(&fingerprint));
+            let (preshared_key, allowed_ips, persistent_keepalive) = Default::default();
+            // `wg` knows nothing of the rest, so it must not lift it.
+            return Ok(Peer {
+                endpoint,
+                preshared_key,
+                allowed_ips,
+                persistent_keepalive,
+                ..known.clone()
+            });
         }
         let refuse = |cause| validate::about_peer(config::Error::new(cause), fingerprint);
         if self.former.as_ref().is_some_and(|former| former.contains(&fingerprint)) {

@@ -3,12 +3,11 @@
 //! What belongs in the tunnel is never among them, or it would leave in the clear after a crash.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
 
 use pqwg_core::Prefix;
 
 use super::settings::covers;
-use crate::config::prefixes::AddressSet;
+use crate::config::prefixes::{AddressSet, is_private};
 use crate::config::{Address, Destination, Interface};
 
 /// DNS, and DNS over TLS or QUIC. They stay closed in UDP and TCP, whatever is allowed.
@@ -82,22 +81,6 @@ impl Allowed {
 fn without_parts<'a>(whole: Prefix, others: impl IntoIterator<Item = &'a Prefix>) -> Vec<Prefix> {
     let parts = others.into_iter().copied().filter(|&other| covers(whole, other));
     AddressSet::new(parts).cut_from(whole).collect()
-}
-
-/// Whether all of it is private, unique-local or link-local.
-fn is_private(prefix: &Prefix) -> bool {
-    let shortest = match prefix.address() {
-        IpAddr::V4(ip) => match ip.octets() {
-            [10, ..] => 8,
-            [172, 16..=31, ..] => 12,
-            [192, 168, ..] | [169, 254, ..] => 16,
-            _ => return false,
-        },
-        IpAddr::V6(ip) if ip.is_unique_local() => 7,
-        IpAddr::V6(ip) if ip.is_unicast_link_local() => 10,
-        IpAddr::V6(_) => return false,
-    };
-    prefix.length() >= shortest
 }
 
 #[cfg(test)]

@@ -59,7 +59,7 @@ impl Settings {
         let allowed = Allowed::new(interface, &specific);
         let has_name = |peer: &&Peer| matches!(peer.endpoint, Some(Endpoint::Name { .. }));
         Self {
-            interface: Interface { private_keys: Vec::new(), ..interface.clone() },
+            interface: interface.without_keys(),
             dns: Dns {
                 servers: interface.dns_servers.clone(),
                 search: interface.dns_search.clone(),

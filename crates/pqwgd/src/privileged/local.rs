@@ -13,6 +13,7 @@ use super::monitor::Monitor;
 use super::review::{Review, Reviewer};
 use super::socket::SocketFile;
 use super::{Binding, Mark, Notify, Opened, Privileged};
+use crate::config::key_edits::{KeyEdits, Outcomes};
 use crate::config::save::save;
 use crate::config::{Config, Interface, Peer, backup};
 use crate::control::HostChange;
@@ -156,6 +157,11 @@ impl Local {
         if interface.kill_switch && !self.manages_host {
             tracing::warn!("KillSwitch has no effect on a tunnel that does not set up the host");
         }
+        if interface.key_updates && self.config_file.is_none() {
+            tracing::warn!(
+                "KeyUpdates needs a file to write to, so changes of keys will be refused"
+            );
+        }
         self.reviewer.lock().stage(config);
         *self.metrics.lock() = interface.metrics;
         *self.staged.lock() = Some(Staged {
@@ -187,11 +193,8 @@ impl Local {
         let fwmark = host.fwmark(&staged.settings)?.unwrap_or(0);
         let binding = self.update(host, &staged.settings, staged.port, fwmark, endpoints)?;
         self.reviewer.lock().commit();
-        // wg-quick can reach a tunnel only through its socket.
-        let is_at_risk = staged.is_post_quantum && self.shared.socket_file.lock().is_some();
-        if let Some(path) = self.config_file.as_ref().filter(|_| is_at_risk) {
-            backup::keep(path);
-            self.has_backup.store(true, Ordering::Relaxed);
+        if staged.is_post_quantum {
+            self.keep_backup();
         }
         let mut to_save = self.to_save.lock();
         let baseline = staged.to_save.baseline.or(to_save.baseline.take());
@@ -228,6 +231,15 @@ impl Local {
         let binding = udp.switch_to(sockets);
         udp.set_uplinks(host.uplinks());
         Ok(Binding { mtu: Some(mtu), ..binding })
+    }
+
+    fn keep_backup(&self) {
+        // wg-quick can reach a tunnel only through its socket.
+        let is_at_risk = self.shared.socket_file.lock().is_some();
+        if let Some(path) = self.config_file.as_ref().filter(|_| is_at_risk) {
+            backup::keep(path);
+            self.has_backup.store(true, Ordering::Relaxed);
+        }
     }
 
     fn wake_monitor(&self) {
@@ -372,8 +384,26 @@ impl Privileged for Local {
         let outcome = state.store(&path);
         let has_warned = self.state_write_failed.swap(outcome.is_err(), Ordering::Relaxed);
         if !has_warned && let Err(error) = outcome {
-            tracing::warn!("restarts will be slower: cannot write {}: {error}", path.display());
+            tracing::warn!(
+                "restarts will be slower, and forget promotions: cannot write {}: {error}",
+                path.display()
+            );
         }
+    }
+
+    fn store_keys(&self, edits: &KeyEdits) -> Result<Outcomes, Error> {
+        let outcomes = edits.write(self.config_file.as_ref().ok_or(Error::NoFile)?)?;
+        let mut made = edits.clone();
+        made.retain_made(&outcomes);
+        let has_new_key = made.new_keys.iter().any(|key| key.suite().is_post_quantum());
+        if has_new_key || self.has_backup.load(Ordering::Relaxed) {
+            self.keep_backup();
+        }
+        // `SaveConfig` must not take these for the owner's changes.
+        let ToSave { interface, baseline } = &mut *self.to_save.lock();
+        interface.iter_mut().for_each(|it| it.private_keys.extend(made.new_keys.iter().cloned()));
+        baseline.iter_mut().for_each(|baseline| made.apply_to(baseline));
+        Ok(outcomes)
     }
 
     fn pre_down(&self) {

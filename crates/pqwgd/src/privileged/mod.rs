@@ -23,6 +23,7 @@ pub(crate) use review::Review;
 pub(crate) use socket::{Channel, ControlSocket};
 
 use crate::Error;
+use crate::config::key_edits::{KeyEdits, Outcomes};
 use crate::config::{Config, Peer};
 use crate::control::HostChange;
 use crate::datapath::{LinkState, Tun, UdpSockets};
@@ -74,6 +75,9 @@ pub(crate) trait Privileged: Send + Sync {
 
     /// A failure is only logged: it makes the next start slower, and no more.
     fn store_state(&self, state: State);
+
+    /// Writes into the tunnel's file those of `edits` that it allows.
+    fn store_keys(&self, edits: &KeyEdits) -> Result<Outcomes, Error>;
 
     fn pre_down(&self);
 

@@ -21,7 +21,7 @@ pub(super) struct Reviewer {
 
 impl Reviewer {
     pub fn stage(&mut self, config: &Config) {
-        let new = Interface { private_keys: Vec::new(), ..config.interface.clone() };
+        let new = config.interface.without_keys();
         let mut warnings: Vec<_> = config.warnings().iter().map(ToString::to_string).collect();
         let first = self.started_with.get_or_insert_with(|| new.clone());
         for setting in compare::needing_restart(first, &new) {

@@ -7,9 +7,9 @@ use std::net::SocketAddr;
 use pqwg_core::{Change, Fingerprint, PrivateKey};
 
 use super::handle::{Call, Reloaded, Reply};
-use super::{Calls, Options, Runtime, address_of};
+use super::{Calls, Event, Options, Runtime, address_of};
 use crate::Error;
-use crate::config::{self, Config, validate};
+use crate::config::{self, Config, Interface, validate};
 use crate::control::{HostChange, Plan, Request, wg};
 use crate::privileged::{Binding, Mark, Privileged, Review};
 use crate::sys::clock;
@@ -27,7 +27,8 @@ pub(super) fn prepare(
     let is_given = given.is_some();
     let mut config = Box::new(given.map_or_else(|| privileged.load(), Ok)?);
     validate::section(&config.interface)?;
-    for key in &mut config.interface.private_keys {
+    let Interface { private_keys, old_private_keys, .. } = &mut config.interface;
+    for key in private_keys.iter_mut().chain(old_private_keys) {
         if let Some(same) = known.iter().find(|known| *known == key) {
             *key = same.clone();
         }
@@ -72,7 +73,7 @@ impl Runtime {
     }
 
     fn configure(&mut self, given: Option<Config>) -> Result<Reloaded, Error> {
-        let known = self.control.interface().private_keys.clone();
+        let known: Vec<_> = self.control.interface().all_private_keys().cloned().collect();
         let request = self.wait_for(Calls::Wait, |it| prepare(it, given, &known))??;
         let Review { warnings, changed_settings } = self.options.privileged.review();
         let plan = self.plan(request)?;
@@ -175,7 +176,7 @@ impl Runtime {
         self.set_mtu(mtu.unwrap_or(self.mtu));
     }
 
-    fn commit(&mut self, plan: Plan) {
+    pub(super) fn commit(&mut self, plan: Plan) {
         // Before, so that a new peer is judged by the present time, and after, for the timer.
         self.apply_expiries();
         let actions = self.control.commit(plan);
@@ -190,6 +191,13 @@ impl Runtime {
         }
         for (peer, name) in actions.lookups {
             self.dns.look_up(peer, &name);
+        }
+        for (peer, former) in actions.renamed {
+            self.state_file.rename(former, peer);
+            if let Some(callers) = self.connecting.remove(&former) {
+                self.connecting.insert(peer, callers);
+            }
+            let _ = self.subscribers.send(Event::KeyChanged { peer, former });
         }
         for peer in actions.removed {
             self.settle_connects(peer, || Err(Error::UnknownPeer(peer)));

@@ -54,6 +54,14 @@ pub enum Event {
         /// How many events were dropped.
         count: u64,
     },
+    /// The peer has another key, and goes by that one's fingerprint from now on.
+    #[non_exhaustive]
+    KeyChanged {
+        /// The peer.
+        peer: Fingerprint,
+        /// Its name so far.
+        former: Fingerprint,
+    },
 }
 
 /// A stream of [`Event`]s, from [`Tunnel::events`](crate::Tunnel::events). A slow reader never

@@ -16,7 +16,7 @@ use super::handle::Message;
 use super::{Calls, Dns, Ending, Event, Handle, Phase, Runtime, StateFile, address_of, events};
 use crate::Error;
 use crate::config::{Config, Endpoint, Peer};
-use crate::control::{Control, endpoint_name};
+use crate::control::endpoint_name;
 use crate::datapath::{self, Datapath, Link};
 use crate::host::DEFAULT_MTU;
 use crate::privileged::Privileged;
@@ -110,8 +110,7 @@ fn run(
 ) -> Result<(), Error> {
     let privileged = options.privileged.clone();
     let device = Arc::new(Device::new(*crate::random_bytes()?));
-    let (state_file, restored) = StateFile::load(&options, &device);
-    let control = Control::new(options.has_socket, restored);
+    let (state_file, control) = StateFile::load(&options, &device);
     // All that can be refused is refused before the first hook runs.
     let request = super::calls::prepare(&*privileged, config, &[])?;
     let mut plan = control.plan(request, |_| None)?;
@@ -147,6 +146,7 @@ fn run(
         next_timeout: None,
         next_expiry: None,
         state_file,
+        key_writes: Default::default(),
         host_routes: Default::default(),
         drops: Default::default(),
     };
@@ -170,6 +170,8 @@ fn run(
     while runtime.handle.is_running() {
         runtime.step(Calls::Proceed);
     }
+    // A promotion must outlast the stop.
+    runtime.store_keys();
     let hooks = runtime.wait_for(Calls::Proceed, |privileged| privileged.pre_down());
     hooks.and(runtime.finish())
 }
@@ -186,7 +188,10 @@ impl Runtime {
         // An endpoint's name stays a name.
         let as_it_runs = |peer: &Peer| {
             let in_use = || address_of(&device, peer.key.fingerprint()).map(Endpoint::Address);
-            Peer { endpoint: endpoint_name(peer).cloned().or_else(in_use), ..peer.clone() }
+            let endpoint = endpoint_name(peer).cloned().or_else(in_use);
+            // The file has these already.
+            let (own_key, next_key, next_own_key, invitation) = Default::default();
+            Peer { endpoint, own_key, next_key, next_own_key, invitation, ..peer.clone() }
         };
         options.privileged.save(control.classical_key(), control.peers().map(as_it_runs).collect())
     }

@@ -16,6 +16,7 @@ mod drops;
 mod events;
 mod expiry;
 mod handle;
+mod keys;
 mod life_cycle;
 mod peers;
 mod queries;
@@ -38,6 +39,7 @@ use drops::RecentDrops;
 pub use events::{Ending, Event, Events};
 pub(crate) use handle::{Call, Handle, Phase, Reloaded};
 use handle::{Message, Reply};
+use keys::KeyWrites;
 pub(crate) use life_cycle::{Options, Running, Started, spawn};
 pub(crate) use queries::{Overview, Page};
 use state_file::StateFile;
@@ -80,6 +82,7 @@ pub(crate) struct Runtime {
     next_expiry: Option<Duration>,
     dns: Dns,
     state_file: StateFile,
+    key_writes: KeyWrites,
     host_routes: Throttle,
     drops: RecentDrops,
 }
@@ -140,14 +143,20 @@ impl Runtime {
 
     /// Answers a call, or else sleeps until there is work. Then it does all else that is due.
     fn step(&mut self, calls: Calls) {
-        if calls == Calls::Proceed
+        // Like a call, it changes the configuration.
+        let may_store_keys = calls == Calls::Proceed && self.handle.is_running();
+        if may_store_keys && self.key_writes.throttle.take(clock::monotonic(), Duration::ZERO) {
+            self.store_keys();
+        } else if calls == Calls::Proceed
             && let Some((call, reply)) = self.calls.pop_front()
         {
             self.answer(call, reply);
         } else {
             let timers =
                 [self.next_timeout, self.next_expiry, self.dns.due(), self.host_routes.due()];
-            let deadline = timers.into_iter().chain([self.state_file.due()]).flatten().min();
+            let writes =
+                [self.state_file.due(), self.key_writes.throttle.due().filter(|_| may_store_keys)];
+            let deadline = timers.into_iter().chain(writes).flatten().min();
             if let Err(error) = self.handle.alarm().wait(&[], deadline) {
                 self.handle.end(Ending::Died(format!("cannot wait for a timer: {error}")));
             }

@@ -62,6 +62,8 @@ impl Runtime {
                 let packet = Dropped::Packet { source, destination };
                 return self.on_drop(Cause::Core(cause), peer, packet);
             }
+            Core::KeyUpdateWaiting { .. } => return self.key_writes.throttle.is_wanted = true,
+            Core::KeyChangeRefused { peer, how, .. } => return self.log_refusal(peer, how),
             _ => return,
         };
         self.state_file.check_timestamp(&self.device);
@@ -70,6 +72,7 @@ impl Runtime {
 
     fn on_connected(&mut self, peer: Fingerprint) {
         self.settle_connects(peer, || Ok(()));
+        self.note_keys_in_use(peer);
         let Some(metadata) = self.control.metadata_mut(peer) else { return };
         let before = mem::replace(&mut metadata.endpoint_state, EndpointState::Confirmed);
         if mem::replace(&mut metadata.logged, Logged::Connected) == Logged::Connected {

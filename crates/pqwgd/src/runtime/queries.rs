@@ -47,7 +47,7 @@ impl Runtime {
         let is_classical = |suite| suite == Suite::WireGuard;
         Overview {
             status: self.interface_status(link.map(|link| link.mtu)),
-            classical_peers: self.control.peers().filter(|it| is_classical(it.key.suite())).count(),
+            classical_peers: self.control.peers().filter(|it| is_classical(it.suite())).count(),
             classical_key: self.control.classical_key(),
             counters: self.device.counters(),
             link_drops: link.map_or(0, |link| link.drops),
@@ -80,6 +80,7 @@ impl Runtime {
             under_load: self.device.is_under_load(clock::now()),
             isolation: self.options.isolation.clone(),
             keys: self.device.private_keys().iter().map(identity).collect(),
+            old_keys: self.control.interface().old_private_keys.iter().map(identity).collect(),
             peers: Vec::new(),
             kill_switch: None,
             recent_drops: self.drops.list(clock::monotonic()),
@@ -90,13 +91,15 @@ impl Runtime {
         let now = clock::now();
         let state = self.device.peer(peer.key.fingerprint(), now)?;
         let is_looping = self.drops.is_looping(&state, now.monotonic);
-        let reason = (self.control.refusal(peer))
+        let reason = (self.control.refusal(peer).or(Reason::while_invited(peer, now.wall)))
             .or(is_looping.then_some(Reason::RoutingLoop))
             .or_else(|| reason(&state, metadata));
         let config = state.config;
+        let own_key = state.own_key_in_use.or(self.state_file.own_key(config.key.fingerprint()));
+        let has_old_keys = !self.control.interface().old_private_keys.is_empty();
         Some(PeerStatus {
             name: peer.name.clone(),
-            suite: config.key.suite(),
+            suite: peer.suite(),
             fingerprint: config.key.fingerprint(),
             has_preshared_key: config.preshared_key.is_some(),
             endpoint: config.endpoint,
@@ -110,6 +113,9 @@ impl Runtime {
             tx_bytes: state.tx_bytes,
             last_heard: state.last_heard,
             expires: peer.expires,
+            own_key: own_key.or(peer.own_key).filter(|_| has_old_keys),
+            next_key: peer.next_key.as_ref().map(|key| key.fingerprint()),
+            key_change: state.key_change,
             unconfirmed_call: state
                 .unconfirmed_call
                 .filter(|_| reason == Some(Reason::Unconfirmed))

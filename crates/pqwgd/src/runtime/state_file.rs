@@ -10,7 +10,7 @@ use pqwg_core::{Device, Fingerprint};
 use super::{Options, Throttle};
 use crate::control::Control;
 use crate::privileged::Privileged;
-use crate::state::{ClockMark, LastEndpoint, State};
+use crate::state::{ClockMark, State};
 use crate::sys::clock;
 use crate::sys::thread::{Joined, join_on_drop};
 
@@ -26,6 +26,7 @@ pub(super) struct StateFile {
     /// What the file says.
     clock: Option<ClockMark>,
     last_seen: HashMap<Fingerprint, SystemTime>,
+    own_keys: HashMap<Fingerprint, Fingerprint>,
     throttle: Throttle,
     /// A slow disk must not hold up the event loop. A write that is still under way is waited for,
     /// lest it follow a later one.
@@ -33,21 +34,38 @@ pub(super) struct StateFile {
 }
 
 impl StateFile {
-    /// Also returns where the last run heard its peers.
-    pub fn load(
-        options: &Options,
-        device: &Device,
-    ) -> (StateFile, HashMap<Fingerprint, LastEndpoint>) {
+    /// Also returns a control plane that knows what the last run learnt of its peers.
+    pub fn load(options: &Options, device: &Device) -> (StateFile, Control) {
         let privileged = options.has_state_file.then(|| options.privileged.clone());
         let mut file = StateFile { privileged, ..StateFile::default() };
-        let Some(state) = options.privileged.load_state() else { return (file, HashMap::new()) };
+        let Some(state) = options.privileged.load_state() else {
+            return (file, Control::new(options.has_socket, HashMap::new(), Default::default()));
+        };
         if let Some(timestamp) = state.clock.resume_from(SystemTime::now()) {
             tracing::warn!("the clock has gone back; handshakes continue from the stored time");
             device.advance_timestamp(timestamp);
         }
         file.clock = Some(state.clock);
         file.last_seen = state.last_seen;
-        (file, state.peers)
+        file.own_keys = state.own_keys;
+        (file, Control::new(options.has_socket, state.peers, state.promotions))
+    }
+
+    /// The key of ours that `peer` last used, in this run or before.
+    pub fn own_key(&self, peer: Fingerprint) -> Option<Fingerprint> {
+        self.own_keys.get(&peer).copied()
+    }
+
+    pub fn note_own_key(&mut self, peer: Fingerprint, own: Fingerprint) {
+        if self.own_keys.insert(peer, own) != Some(own) {
+            self.write_soon();
+        }
+    }
+
+    pub fn rename(&mut self, former: Fingerprint, name: Fingerprint) {
+        if let Some(own) = self.own_keys.remove(&former) {
+            self.own_keys.insert(name, own);
+        }
     }
 
     pub fn write_soon(&mut self) {
@@ -95,6 +113,8 @@ impl StateFile {
         // A tunnel that `wg` has yet to fill has lost no peers.
         if control.peers().next().is_some() {
             self.last_seen.retain(|&peer, _| control.peer(peer).is_some());
+            let has_old_keys = !control.interface().old_private_keys.is_empty();
+            self.own_keys.retain(|&peer, _| has_old_keys && control.peer(peer).is_some());
         }
         let peers = control.last_endpoints(|peer| {
             let status = device.peer(peer, now)?;
@@ -102,6 +122,7 @@ impl StateFile {
             status.config.endpoint
         });
         let clock = ClockMark::new(now.wall, device.last_timestamp());
-        State { clock, peers, last_seen: self.last_seen.clone() }
+        let (last_seen, own_keys) = (self.last_seen.clone(), self.own_keys.clone());
+        State { clock, peers, last_seen, own_keys, promotions: control.promotions().clone() }
     }
 }

@@ -26,7 +26,7 @@ const KEYS: u8 = 7;
 #[derive(Clone, Debug)]
 enum Step {
     Configure(Vec<Peer>),
-    SetPeer(Peer),
+    SetPeer(Box<Peer>),
     RemovePeer(Fingerprint),
     /// Whether it replaces all peers, and for each peer whether it is removed or starts afresh.
     Wg(bool, Vec<(Peer, bool, bool)>),
@@ -74,7 +74,7 @@ fn any_step() -> impl Strategy<Value = Step> {
     let rarely = || prop::bool::weighted(0.25);
     prop_oneof![
         collection::vec(any_peer(), 0..4).prop_map(Step::Configure),
-        any_peer().prop_map(Step::SetPeer),
+        any_peer().prop_map(|peer| Step::SetPeer(peer.into())),
         any_peer().prop_map(|peer| Step::RemovePeer(peer.key.fingerprint())),
         (rarely(), collection::vec((any_peer(), rarely(), rarely()), 0..4))
             .prop_map(|(replace, peers)| Step::Wg(replace, peers)),
@@ -126,7 +126,7 @@ impl Model {
                         peer.preshared_key.take().or(from_wg);
                 }
             }
-            Step::SetPeer(peer) => next.set(self, peer, &own)?,
+            Step::SetPeer(peer) => next.set(self, *peer, &own)?,
             Step::RemovePeer(peer) => {
                 let mut known = self.configured.iter().chain(self.running.iter().map(|it| &it.0));
                 known.find(|known| known.key.fingerprint() == peer)?;

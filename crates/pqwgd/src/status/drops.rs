@@ -75,6 +75,9 @@ fn explain(cause: DropCause) -> &'static str {
         DropCause::WrongSuite => "wrong suite; we have no key in it, or list the caller in another",
         DropCause::UnknownPeer => "unknown peer; the caller's public key is not among our peers'",
         DropCause::WrongPresharedKey => "wrong preshared key",
+        DropCause::WrongKeyPair => {
+            "wrong pair of keys; this link has left it, or not yet reached it"
+        }
         DropCause::Disabled => "the peer is disabled or has expired",
         DropCause::KeyUnavailable => "the peer's public key file is missing or altered",
         DropCause::StaleTimestamp => "stale timestamp; it came late, or the peer's clock went back",

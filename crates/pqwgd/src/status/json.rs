@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
+use super::key_change::{from_names, key_change_names};
 use super::{Cause, Dropped, Isolation, KeyStatus, PeerStatus, Reason, RecentDrop, Status};
 use crate::sys::clock::unix_seconds;
 
@@ -27,6 +28,8 @@ struct Document {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     kill_switch: Option<bool>,
     keys: Vec<Key>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    old_keys: Vec<Key>,
     #[serde(default)]
     recent_drops: Vec<DropEntry>,
     /// Last, so that it can be written in pieces.
@@ -59,6 +62,14 @@ struct Peer {
     last_heard: Option<u64>,
     expires: Option<u64>,
     unconfirmed_call: Option<Call>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    own_key: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    next_key: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    key_change: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    refusal: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -100,6 +111,7 @@ pub(crate) fn head(status: &Status, classical_peers: usize) -> String {
         isolation: status.isolation.clone(),
         kill_switch: status.kill_switch,
         keys: status.keys.iter().map(key).collect(),
+        old_keys: status.old_keys.iter().map(key).collect(),
         recent_drops: status.recent_drops.iter().map(DropEntry::from).collect(),
         peers: Vec::new(),
     });
@@ -152,6 +164,7 @@ impl Status {
             isolation: document.isolation,
             kill_switch: document.kill_switch,
             keys: document.keys.into_iter().map(key).collect::<Option<_>>()?,
+            old_keys: document.old_keys.into_iter().map(key).collect::<Option<_>>()?,
             // A newer daemon may know more causes.
             recent_drops: document.recent_drops.into_iter().filter_map(DropEntry::parse).collect(),
             peers: document.peers.into_iter().map(Peer::parse).collect::<Option<_>>()?,
@@ -162,6 +175,7 @@ impl Status {
 impl From<&PeerStatus> for Peer {
     fn from(peer: &PeerStatus) -> Peer {
         let call = |(source, time)| Some(Call { source, time: unix_seconds(time)? });
+        let (key_change, refusal) = peer.key_change.map(key_change_names).unzip();
         Peer {
             name: peer.name.clone(),
             suite: peer.suite.to_string(),
@@ -179,6 +193,10 @@ impl From<&PeerStatus> for Peer {
             last_heard: peer.last_heard.and_then(unix_seconds),
             expires: peer.expires.and_then(unix_seconds),
             unconfirmed_call: peer.unconfirmed_call.and_then(call),
+            own_key: peer.own_key.map(|key| key.to_string()),
+            next_key: peer.next_key.map(|key| key.to_string()),
+            key_change: key_change.map(str::to_owned),
+            refusal: refusal.flatten().map(str::to_owned),
         }
     }
 }
@@ -204,6 +222,9 @@ impl Peer {
             last_heard: self.last_heard.and_then(from_seconds),
             expires: self.expires.and_then(from_seconds),
             unconfirmed_call: self.unconfirmed_call.and_then(call),
+            own_key: self.own_key.map(|key| key.parse()).transpose().ok()?,
+            next_key: self.next_key.map(|key| key.parse()).transpose().ok()?,
+            key_change: self.key_change.and_then(|name| from_names(&name, self.refusal.as_deref())),
         })
     }
 }

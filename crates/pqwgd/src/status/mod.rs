@@ -2,6 +2,7 @@
 
 mod drops;
 pub(crate) mod json;
+mod key_change;
 mod reason;
 
 use std::fmt;
@@ -9,10 +10,11 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use pqwg_core::{Fingerprint, Prefix, Suite};
+use pqwg_core::{Fingerprint, KeyChange, Prefix, Suite};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use drops::{Cause, Dropped, RecentDrop};
+pub(crate) use key_change::{describe_key_change, key_change_names};
 pub use reason::Reason;
 
 /// A tunnel's state at one moment.
@@ -33,6 +35,8 @@ pub struct Status {
     pub under_load: bool,
     /// This side's identities, one for each suite that it serves.
     pub keys: Vec<KeyStatus>,
+    /// The earlier ones on which it still answers, the oldest first.
+    pub old_keys: Vec<KeyStatus>,
     /// The peers, in the order in which they were added.
     pub peers: Vec<PeerStatus>,
     /// `None` for a tunnel in an application.
@@ -67,7 +71,7 @@ pub struct KeyStatus {
 pub struct PeerStatus {
     /// The configured name. It is arbitrary text: escape it before it reaches a terminal.
     pub name: Option<String>,
-    /// The only suite in which this peer is accepted.
+    /// The suite of its key.
     pub suite: Suite,
     /// The fingerprint of its key. In the `wireguard` suite this is the public key.
     pub fingerprint: Fingerprint,
@@ -95,6 +99,12 @@ pub struct PeerStatus {
     pub rx_bytes: u64,
     /// Bytes of UDP payload sent to it.
     pub tx_bytes: u64,
+    /// The key of ours that it last used, if we have old keys and know which.
+    pub own_key: Option<Fingerprint>,
+    /// The fingerprint of the key that it will move to.
+    pub next_key: Option<Fingerprint>,
+    /// How a change of keys stands, if one is wanted or was refused.
+    pub(crate) key_change: Option<KeyChange>,
     /// The source and time of its latest call, if the reason is [`Reason::Unconfirmed`].
     pub(crate) unconfirmed_call: Option<(SocketAddr, SystemTime)>,
 }

@@ -1,6 +1,10 @@
 //! Why a peer is not connected.
 
+use std::time::SystemTime;
+
 use pqwg_core::Suite;
+
+use crate::config::Peer;
 
 /// Why a peer is not connected. `Display` says it in plain words.
 #[derive(Clone, Copy, Debug, derive_more::Display, PartialEq, Eq, Hash)]
@@ -45,6 +49,12 @@ pub enum Reason {
     /// The time in the peer's `Expires` has come.
     #[display("expired; a later `Expires` lets it in again")]
     Expired,
+    /// The peer has an invitation, and no key yet.
+    #[display("invited; waiting for `pqwgd join`")]
+    Invited,
+    /// Its invitation ran out before anybody took it up.
+    #[display("its invitation has expired; `pqwgd peer invite --replace` makes another")]
+    InvitationExpired,
 }
 
 impl Reason {
@@ -61,6 +71,8 @@ impl Reason {
         (Reason::RoutingLoop, "routing_loop"),
         (Reason::Disabled, "disabled"),
         (Reason::Expired, "expired"),
+        (Reason::Invited, "invited"),
+        (Reason::InvitationExpired, "invitation_expired"),
     ];
 
     /// The stable name that JSON uses, such as `no_reply`.
@@ -77,6 +89,11 @@ impl Reason {
             _ => "",
         };
         format!("{self}{causes}")
+    }
+
+    pub(crate) fn while_invited(peer: &Peer, now: SystemTime) -> Option<Reason> {
+        let has_expired = peer.open_invitation()?.token.expires() <= now;
+        Some(if has_expired { Reason::InvitationExpired } else { Reason::Invited })
     }
 
     pub(super) fn from_name(name: &str) -> Reason {

@@ -85,16 +85,35 @@ impl NewFile {
         contents: &[u8],
         model: Option<&Metadata>,
     ) -> io::Result<Self> {
-        let name = name.into();
+        Self::write_with(folder, name.into(), contents, |file| {
+            let Some(model) = model else { return Ok(()) };
+            copy_owner(file, model)?;
+            file.set_permissions(model.permissions())
+        })
+    }
+
+    /// It gets the owner of `model`, who alone can read it.
+    pub fn write_secret(
+        folder: File,
+        name: &str,
+        contents: &[u8],
+        model: &Metadata,
+    ) -> io::Result<Self> {
+        Self::write_with(folder, name.into(), contents, |file| copy_owner(file, model))
+    }
+
+    fn write_with(
+        folder: File,
+        name: OsString,
+        contents: &[u8],
+        set_access: impl FnOnce(&File) -> io::Result<()>,
+    ) -> io::Result<Self> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let mut file =
             File::from(rustix::fs::openat(&folder, &name, flags, Mode::RUSR | Mode::WUSR)?);
         let new = Self { folder, name, is_kept: false };
         file.write_all(contents)?;
-        if let Some(model) = model {
-            copy_owner(&file, model)?;
-            file.set_permissions(model.permissions())?;
-        }
+        set_access(&file)?;
         file.sync_all()?;
         Ok(new)
     }
@@ -134,6 +153,16 @@ impl Replacement {
     pub fn commit(self) -> io::Result<()> {
         let NewFile { folder, name, .. } = &self.temporary;
         rustix::fs::renameat(folder, name, folder, &self.target)?;
+        self.temporary.keep();
+        Ok(())
+    }
+
+    /// The same, but it fails if the file exists.
+    #[cfg(feature = "cli")]
+    pub fn commit_as_new(self) -> io::Result<()> {
+        let NewFile { folder, name, .. } = &self.temporary;
+        rustix::fs::linkat(folder, name, folder, &self.target, AtFlags::empty())?;
+        remove(folder, name);
         self.temporary.keep();
         Ok(())
     }

@@ -115,7 +115,7 @@ impl Tunnel {
 
     /// Adds a peer, or updates the one with this key and keeps its sessions.
     pub async fn set_peer(&self, peer: Peer) -> Result<(), Error> {
-        self.handle.change(Request::SetPeer(peer)).await
+        self.handle.change(Request::SetPeer(Box::new(peer))).await
     }
 
     /// Removes a peer and erases its sessions.

@@ -46,7 +46,7 @@ pub fn address(client: &Config) -> String {
 #[test]
 fn init_writes_a_private_file_and_never_overwrites_one() {
     let folder = hub_with("10.8.0.0/24");
-    let expected = "[Interface]\nPrivateKey = l3-mlkem768:(hidden)\nListenPort = 7\n\
+    let expected = "[Interface]\nPrivateKey = l3-mlkem768:(hidden)\nKeyUpdates = on\nListenPort = 7\n\
                     Address = 10.8.0.1/24\nPublicEndpoint = hub.example:7\n";
     assert_eq!((hub(&folder).to_string().as_str(), folder.mode(HUB)), (expected, 0o600));
     let before = folder.read(HUB);

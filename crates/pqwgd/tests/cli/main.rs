@@ -2,6 +2,7 @@
 
 mod basics;
 mod hub;
+mod keys;
 mod peers;
 mod released;
 

@@ -345,7 +345,9 @@ fn error_for(cause: DropCause) -> Option<WireGuardError> {
         WrongSuite => WireGuardError::WrongPacketType,
         BadMac1 => WireGuardError::InvalidMac,
         BadHandshake | WrongPresharedKey | BadTag => WireGuardError::InvalidAeadTag,
-        ZeroSharedSecret | UnknownPeer | KeyUnavailable | Disabled => WireGuardError::WrongKey,
+        ZeroSharedSecret | UnknownPeer | KeyUnavailable | Disabled | WrongKeyPair => {
+            WireGuardError::WrongKey
+        }
         StaleTimestamp => WireGuardError::WrongTai64nTimestamp,
         Duplicate => WireGuardError::UnexpectedPacket,
         UnknownSession => WireGuardError::NoCurrentSession,
@@ -370,6 +372,8 @@ fn copy<'a>(bytes: &[u8], dst: &'a mut [u8]) -> &'a mut [u8] {
 
 impl fmt::Debug for Tunn {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Tunn").field("peer", &self.peer.fingerprint).finish_non_exhaustive()
+        f.debug_struct("Tunn")
+            .field("peer", &self.peer.state.lock().fingerprint())
+            .finish_non_exhaustive()
     }
 }

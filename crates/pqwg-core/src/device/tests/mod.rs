@@ -1,6 +1,7 @@
 //! Tests of a device against an attacker, who may hold keys that only the crate can reach.
 
 mod alterations;
+mod hostile;
 mod properties;
 mod refusals;
 mod resilience;
@@ -9,6 +10,7 @@ use std::net::SocketAddr;
 use std::ops::Range;
 
 use super::*;
+use crate::Suite;
 use crate::crypto::kem::{EphemeralKem, StaticKem};
 use crate::crypto::symmetric::mac;
 use crate::tests::network::{self, A, B, Datagram, Kind, Network, key};

@@ -23,9 +23,9 @@ impl Network {
     /// An InitHello of A's that is honest, but for the identity that it claims and for `spoil`.
     fn craft(&self, claimed: PublicKey, spoil: impl FnOnce(&mut Ephemeral)) -> Vec<Datagram> {
         let (device, peer) = (&self.hosts[A].device, self.peer_of(A, B));
-        let credentials = device.credentials(&peer).unwrap();
+        let credentials = device.credentials(&peer, 1).unwrap();
         let local = Identity { public: claimed, x25519: None, kem: None, sigma: [0; 32].into() };
-        let mut ephemeral = device.ephemeral(peer.suite);
+        let mut ephemeral = device.ephemeral(credentials.suite());
         spoil(&mut ephemeral);
         let (_, hello) = Initiator::start(
             &Pair { local: &local, ..credentials.pair() },
@@ -35,8 +35,12 @@ impl Network {
         )
         .unwrap();
         let (sent, from, to) = (self.time, self.hosts[A].address, self.hosts[B].address);
-        let framed =
-            Hello::Init.frame(peer.suite, &[[1; 4]], &hello.body, &self.public_mac1_key(B));
+        let framed = Hello::Init.frame(
+            credentials.suite(),
+            &[[1; 4]],
+            &hello.body,
+            &self.public_mac1_key(B),
+        );
         let datagrams = framed.chunks(wire::MAX_DATAGRAM);
         datagrams.map(|bytes| Datagram { sent, from, to, bytes: bytes.to_vec() }).collect()
     }

@@ -7,11 +7,9 @@ use std::time::SystemTime;
 use serde::Serialize;
 
 use crate::Reason;
-use crate::cli::columns::{Columns, line};
-use crate::cli::reload::Running;
-use crate::cli::{Outcome, output, run};
-use crate::config::{Config, Escaped, Peer, backup, name, time};
-use crate::state::State;
+use crate::cli::sources::Sources;
+use crate::cli::{Outcome, columns, output};
+use crate::config::{Config, Escaped, Peer, backup, time};
 use crate::sys::clock::unix_seconds;
 
 /// Fields and states may be added within a version; none is removed or changes its meaning.
@@ -39,15 +37,9 @@ struct Row {
 }
 
 pub fn list(file: &Path, json: bool) -> Outcome {
-    let config = backup::load(file, Config::load)?;
-    let Running { mut tunnels, unknown } = Running::from_file(file)?;
-    for (name, why) in &unknown {
-        output::warn(format_args!("the running {name} could not be asked: {why}"));
-    }
-    let status = tunnels.pop().map(|(_, status)| status);
-    let is_running = (status.is_some() || unknown.is_empty()).then_some(status.is_some());
-    let name = status.as_ref().map_or(name::of_file(file), |status| status.name.clone());
-    let stored = State::load(&State::path(&run::state_directory(), &name));
+    let mut config = backup::load(file, Config::load)?;
+    let Sources { name, is_running, status, state: stored } = Sources::of(file)?;
+    stored.iter().for_each(|state| state.promotions.apply_to_all(&mut config.peers));
     let stored = stored.map(|state| state.last_seen).unwrap_or_default();
     let running = status.iter().flat_map(|status| &status.peers);
     let running: HashMap<_, _> = running.map(|peer| (peer.fingerprint, peer)).collect();
@@ -58,7 +50,7 @@ pub fn list(file: &Path, json: bool) -> Outcome {
         let live = running.get(&fingerprint);
         Row {
             name: peer.name.clone(),
-            suite: peer.key.suite().name(),
+            suite: peer.suite().name(),
             fingerprint: fingerprint.to_string(),
             allowed_ips: peer.allowed_ips.iter().map(ToString::to_string).collect(),
             // The hub's word comes first, since an edit that was not reloaded has cut nobody off.
@@ -67,10 +59,11 @@ pub fn list(file: &Path, json: bool) -> Outcome {
                 Some(None) => "connected",
                 Some(Some(Reason::Disabled)) => "disabled",
                 Some(Some(Reason::Expired)) => "expired",
+                Some(Some(reason @ (Reason::Invited | Reason::InvitationExpired))) => reason.name(),
                 Some(Some(_)) => "offline",
                 None if peer.disabled => "disabled",
                 None if peer.has_expired(now) => "expired",
-                None => "offline",
+                None => Reason::while_invited(peer, now).map_or("offline", Reason::name),
             },
             expires: peer.expires,
             last_seen: live
@@ -108,10 +101,10 @@ fn table(rows: &[Row]) -> String {
             row.expires.map_or("-".to_owned(), time::to_text),
         ]
     };
-    let head = ["NAME", "SUITE", "ADDRESSES", "STATE", "LAST SEEN", "EXPIRES"].map(str::to_owned);
-    let lines = || std::iter::once(head.clone()).chain(rows.iter().map(cells));
-    let columns = Columns::fitting(lines());
-    lines().map(|cells| line(&columns.pad(cells)) + "\n").collect()
+    columns::table(
+        ["NAME", "SUITE", "ADDRESSES", "STATE", "LAST SEEN", "EXPIRES"],
+        rows.iter().map(cells),
+    )
 }
 
 /// Since 1970.

@@ -1,9 +1,11 @@
-//! `peer add`, `list`, `disable`, `enable` and `remove`.
+//! `peer invite`, `add`, `list`, `disable`, `enable` and `remove`.
 //!
 //! An edit that changes nothing reloads too, since its last run may not have got so far.
 
 mod add;
 mod addresses;
+mod enrolment;
+mod invite;
 mod list;
 mod routes;
 
@@ -11,6 +13,8 @@ use std::path::Path;
 use std::time::SystemTime;
 
 pub use add::add;
+pub use enrolment::client_file;
+pub use invite::invite;
 pub use list::list;
 
 use super::args::PeerArgs;
@@ -70,7 +74,8 @@ fn warn_if_refused(peer: &Peer, name: &str) {
 /// The index of the peer that has this name or fingerprint.
 fn find(hub: &Config, file: &Path, name: &str) -> Outcome<Option<usize>> {
     let is_meant = |peer: &Peer| {
-        peer.name.as_deref() == Some(name) || Ok(peer.key.fingerprint()) == name.parse()
+        peer.name.as_deref() == Some(name)
+            || peer.public_keys().any(|key| Ok(key.fingerprint()) == name.parse())
     };
     let meant: Vec<usize> = (0..hub.peers.len()).filter(|&it| is_meant(&hub.peers[it])).collect();
     if meant.len() > 1 {

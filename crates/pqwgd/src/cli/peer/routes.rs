@@ -1,5 +1,7 @@
 //! What a new peer sends to the hub.
 
+use std::net::IpAddr;
+
 use pqwg_core::Prefix;
 
 use crate::cli::output;
@@ -27,7 +29,7 @@ pub fn for_client(hub: &Interface, more: &[Prefix], endpoint: &Endpoint) -> Vec<
 
 pub fn warn_if_not_forwarded(
     hub: &Interface,
-    client: &Interface,
+    client: &[IpAddr],
     routes: &[Prefix],
     endpoint: &Endpoint,
 ) {
@@ -38,7 +40,7 @@ pub fn warn_if_not_forwarded(
     let is_dropped = |route: &&Prefix| {
         let is_ipv6 = route.address().is_ipv6();
         // With no address of that family, the route is only there to stop leaks.
-        client.addresses.iter().any(|own| own.ip().is_ipv6() == is_ipv6) && !host_forwards(is_ipv6)
+        client.iter().any(|own| own.is_ipv6() == is_ipv6) && !host_forwards(is_ipv6)
     };
     let is_hub = |route: &Prefix| {
         hub.addresses.iter().any(|own| *route == own.ip().into())

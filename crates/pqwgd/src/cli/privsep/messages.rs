@@ -9,7 +9,9 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::{Duration, SystemTime};
 
-use pqwg_core::{Fingerprint, PeerKey, Prefix, PresharedKey, PrivateKey, PublicKey, Suite};
+use pqwg_core::{
+    Fingerprint, PeerKey, PeerKeys, Prefix, PresharedKey, PrivateKey, PublicKey, Suite,
+};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use zeroize::Zeroizing;
 
@@ -18,7 +20,8 @@ use super::frame;
 use super::frame::invalid;
 use super::sandbox::User;
 use crate::Error;
-use crate::config::{self, Endpoint, validate};
+use crate::config::key_edits::{self, PeerChange, PeerEdit};
+use crate::config::{self, Endpoint, invitation, validate};
 use crate::privileged::Mark;
 use crate::state::State;
 use crate::status::Isolation;
@@ -62,6 +65,7 @@ pub enum ParentCall {
     Resolve(String, u16),
     FollowEndpoints(Vec<Text<SocketAddr>>),
     StoreState(Text<State>),
+    StoreKeys(KeyEdits),
     PreDown,
     /// The classical private key, and the peers.
     Save(Option<Secret>, Vec<Peer>),
@@ -89,7 +93,10 @@ pub enum Report {
 /// that concerns the host stay in the parent.
 #[derive(Serialize, Deserialize)]
 pub struct Loaded {
-    pub private_keys: Vec<(Text<Suite>, Secret)>,
+    private_keys: Vec<(Text<Suite>, Secret)>,
+    old_private_keys: Vec<(Text<Suite>, Secret)>,
+    key_updates: bool,
+    upgrade_to: Option<Text<Suite>>,
     pub metrics: Option<Text<SocketAddr>>,
     pub save_config: bool,
 }
@@ -106,8 +113,7 @@ pub type Secret = Zeroizing<[u8; 32]>;
 
 #[derive(Serialize, Deserialize)]
 pub struct Peer {
-    suite: Text<Suite>,
-    key: Key,
+    keys: Keys,
     name: Option<String>,
     preshared_key: Option<Secret>,
     endpoint: Option<Host>,
@@ -115,12 +121,33 @@ pub struct Peer {
     persistent_keepalive: Option<u16>,
     expires: Option<SystemTime>,
     disabled: bool,
+    invitation: Option<Zeroizing<String>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Keys {
+    key: Key,
+    own_key: Option<Text<Fingerprint>>,
+    next_key: Option<Key>,
+    next_own_key: Option<Text<Fingerprint>>,
 }
 
 #[derive(Serialize, Deserialize)]
 enum Key {
-    Whole(Vec<u8>),
-    Named(Text<Fingerprint>),
+    Whole(Text<Suite>, Vec<u8>),
+    Named(Text<Suite>, Text<Fingerprint>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct KeyEdits {
+    new_keys: Vec<(Text<Suite>, Secret)>,
+    peers: Vec<(Text<Fingerprint>, Change)>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Change {
+    Keys(Box<Keys>, Option<Text<Fingerprint>>),
+    EndInvitation,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -153,20 +180,37 @@ pub fn from_texts<T>(texts: Vec<Text<T>>) -> Vec<T> {
     texts.into_iter().map(|text| text.0).collect()
 }
 
+fn to_secrets(keys: &[PrivateKey]) -> Vec<(Text<Suite>, Secret)> {
+    keys.iter().map(|key| (Text(key.suite()), Secret::new(*key.expose_bytes()))).collect()
+}
+
+fn from_secrets(keys: &[(Text<Suite>, Secret)]) -> Vec<PrivateKey> {
+    keys.iter().map(|(suite, key)| PrivateKey::from_bytes(suite.0, **key)).collect()
+}
+
+/// For a key that the file has already.
+fn by_name_only(suite: Suite, name: Fingerprint) -> PeerKey {
+    PeerKey::on_demand(suite, name, || None)
+}
+
 impl Loaded {
     pub fn of(interface: &config::Interface) -> Loaded {
-        let secret = |key: &PrivateKey| (Text(key.suite()), Secret::new(*key.expose_bytes()));
         Loaded {
-            private_keys: interface.private_keys.iter().map(secret).collect(),
+            private_keys: to_secrets(&interface.private_keys),
+            old_private_keys: to_secrets(&interface.old_private_keys),
+            key_updates: interface.key_updates,
+            upgrade_to: interface.upgrade_to.map(Text),
             metrics: interface.metrics.map(Text),
             save_config: interface.save_config,
         }
     }
 
     pub fn into_interface(self) -> config::Interface {
-        let keys = self.private_keys.iter();
         config::Interface {
-            private_keys: keys.map(|(suite, key)| PrivateKey::from_bytes(suite.0, **key)).collect(),
+            private_keys: from_secrets(&self.private_keys),
+            old_private_keys: from_secrets(&self.old_private_keys),
+            key_updates: self.key_updates,
+            upgrade_to: self.upgrade_to.map(|suite| suite.0),
             metrics: self.metrics.map(|address| address.0),
             save_config: self.save_config,
             ..Default::default()
@@ -174,11 +218,74 @@ impl Loaded {
     }
 }
 
+impl Keys {
+    /// A key that is not to go whole is only named.
+    fn of(keys: &PeerKeys, goes_whole: fn(&PeerKey) -> bool) -> Keys {
+        let key = |key: &PeerKey| match goes_whole(key).then(|| key.load()).flatten() {
+            Some(whole) => Key::Whole(Text(key.suite()), whole.as_bytes().to_vec()),
+            None => Key::Named(Text(key.suite()), Text(key.fingerprint())),
+        };
+        Keys {
+            key: key(&keys.key),
+            own_key: keys.own_key.map(Text),
+            next_key: keys.next_key.as_ref().map(key),
+            next_own_key: keys.next_own_key.map(Text),
+        }
+    }
+
+    /// `named` makes a key that was only named.
+    fn into_keys(self, named: impl Fn(Suite, Fingerprint) -> PeerKey) -> io::Result<PeerKeys> {
+        let key = |key| match key {
+            Key::Whole(suite, bytes) => {
+                PublicKey::from_bytes(suite.0, &bytes).map(PeerKey::from).map_err(invalid)
+            }
+            Key::Named(suite, name) => Ok(named(suite.0, name.0)),
+        };
+        let mut keys = PeerKeys::new(key(self.key)?);
+        keys.own_key = self.own_key.map(|key| key.0);
+        keys.next_key = self.next_key.map(key).transpose()?;
+        keys.next_own_key = self.next_own_key.map(|key| key.0);
+        Ok(keys)
+    }
+}
+
+impl KeyEdits {
+    pub fn of(edits: &key_edits::KeyEdits) -> KeyEdits {
+        let change = |change: &PeerChange| match change {
+            PeerChange::Keys(keys, former_next) => {
+                let keys = Keys::of(keys, |key| !key.suite().uses_mceliece());
+                Change::Keys(keys.into(), former_next.map(Text))
+            }
+            PeerChange::EndInvitation => Change::EndInvitation,
+        };
+        let peers = edits.peers.iter().map(|edit| (Text(edit.peer), change(&edit.change)));
+        KeyEdits { new_keys: to_secrets(&edits.new_keys), peers: peers.collect() }
+    }
+
+    pub fn into_edits(self) -> io::Result<key_edits::KeyEdits> {
+        validate::totals(self.peers.len().max(self.new_keys.len()), 0).map_err(invalid)?;
+        let edit = |(Text(peer), change)| {
+            let change = match change {
+                Change::Keys(keys, former_next) => {
+                    PeerChange::Keys(keys.into_keys(by_name_only)?, former_next.map(|key| key.0))
+                }
+                Change::EndInvitation => PeerChange::EndInvitation,
+            };
+            Ok(PeerEdit { peer, change })
+        };
+        let peers = self.peers.into_iter().map(edit).collect::<io::Result<_>>()?;
+        Ok(key_edits::KeyEdits { new_keys: from_secrets(&self.new_keys), peers })
+    }
+}
+
 impl Peer {
-    /// Without `with_key`, the key is only named.
-    pub fn of(peer: &config::Peer, with_key: bool) -> Peer {
+    /// A key that is not to go whole is only named.
+    pub fn of(peer: &config::Peer, goes_whole: fn(&PeerKey) -> bool) -> Peer {
         let config::Peer {
-            key,
+            key: _,
+            own_key: _,
+            next_key: _,
+            next_own_key: _,
             name,
             preshared_key,
             endpoint,
@@ -186,14 +293,11 @@ impl Peer {
             persistent_keepalive,
             expires,
             disabled,
+            invitation,
         } = peer;
-        let whole = with_key.then(|| key.load()).flatten();
         Peer {
-            suite: Text(key.suite()),
-            key: match whole {
-                Some(whole) => Key::Whole(whole.as_bytes().to_vec()),
-                None => Key::Named(Text(key.fingerprint())),
-            },
+            keys: Keys::of(&peer.keys(), goes_whole),
+            invitation: invitation.as_deref().map(|it| invitation::to_text(it).to_owned().into()),
             name: name.clone(),
             preshared_key: preshared_key.as_ref().map(|key| Secret::new(*key.expose_bytes())),
             endpoint: endpoint.clone().map(|endpoint| match endpoint {
@@ -212,13 +316,14 @@ impl Peer {
         self,
         named: impl Fn(Suite, Fingerprint) -> PeerKey,
     ) -> io::Result<config::Peer> {
+        let keys = self.keys.into_keys(named)?;
+        let invitation = self.invitation.map(|text| invitation::parse(&text).map(Box::new));
         Ok(config::Peer {
-            key: match self.key {
-                Key::Whole(key) => {
-                    PublicKey::from_bytes(self.suite.0, &key).map_err(invalid)?.into()
-                }
-                Key::Named(fingerprint) => named(self.suite.0, fingerprint.0),
-            },
+            key: keys.key,
+            own_key: keys.own_key,
+            next_key: keys.next_key,
+            next_own_key: keys.next_own_key,
+            invitation: invitation.transpose().map_err(invalid)?,
             name: self.name,
             preshared_key: self.preshared_key.map(|key| PresharedKey::from_bytes(*key)),
             endpoint: self.endpoint.map(|endpoint| match endpoint {
@@ -240,10 +345,11 @@ pub fn check_saved(peers: Vec<Peer>) -> io::Result<Vec<config::Peer>> {
     let prefixes = peers.iter().map(|peer| peer.allowed_ips.len()).sum();
     validate::totals(peers.len(), prefixes).map_err(invalid)?;
     let check = |peer: Peer| {
-        if matches!(peer.key, Key::Whole(_)) == peer.suite.0.is_post_quantum() {
+        let peer = peer.into_peer(by_name_only)?;
+        let is_plain = peer.keys() == PeerKeys::new(peer.key.clone()) && peer.invitation.is_none();
+        if peer.key.is_on_demand() != peer.key.suite().is_post_quantum() || !is_plain {
             return Err(invalid("a key that wg could not have set"));
         }
-        let peer = peer.into_peer(|suite, named| PeerKey::on_demand(suite, named, || None))?;
         validate::peer(&peer, &config::Interface::default()).map_err(invalid)?;
         Ok(peer)
     };
@@ -278,6 +384,7 @@ pub fn read_call(body: &[u8]) -> io::Result<()> {
     frame::decode::<ParentCall>(&frame::encode(&call)?[4..]).expect("what decodes also encodes");
     match call {
         ParentCall::Save(_, peers) => check_saved(peers).map(drop),
+        ParentCall::StoreKeys(edits) => edits.into_edits().map(drop),
         _ => Ok(()),
     }
 }
@@ -302,8 +409,8 @@ mod tests {
     }
 
     fn save(peer: &config::Peer, with_key: bool) -> Vec<u8> {
-        frame::encode(&ParentCall::Save(None, vec![Peer::of(peer, with_key)])).unwrap()[4..]
-            .to_vec()
+        let peer = Peer::of(peer, if with_key { |_| true } else { |_| false });
+        frame::encode(&ParentCall::Save(None, vec![peer])).unwrap()[4..].to_vec()
     }
 
     #[test]

@@ -12,9 +12,10 @@ use serde::de::DeserializeOwned;
 
 use super::frame;
 use super::messages::{
-    Loaded, ParentCall, Peer, Reply, Report, Secret, Text, from_texts, to_texts,
+    self, Loaded, ParentCall, Peer, Reply, Report, Secret, Text, from_texts, to_texts,
 };
 use crate::Error;
+use crate::config::key_edits::{KeyEdits, Outcomes};
 use crate::config::{self, Config};
 use crate::control::HostChange;
 use crate::datapath::{LinkState, Tun, UdpSockets};
@@ -185,12 +186,16 @@ impl Privileged for Remote {
         let _ = self.call::<()>(ParentCall::StoreState(Text(state)));
     }
 
+    fn store_keys(&self, edits: &KeyEdits) -> Result<Outcomes, Error> {
+        self.call(ParentCall::StoreKeys(messages::KeyEdits::of(edits)))
+    }
+
     fn pre_down(&self) {
         let _ = self.call::<()>(ParentCall::PreDown);
     }
 
     fn save(&self, key: Option<PrivateKey>, peers: Vec<config::Peer>) -> Result<(), Error> {
-        let peers = peers.iter().map(|peer| Peer::of(peer, !peer.key.suite().is_post_quantum()));
+        let peers = peers.iter().map(|peer| Peer::of(peer, |key| !key.suite().is_post_quantum()));
         self.call(ParentCall::Save(
             key.map(|key| Secret::new(*key.expose_bytes())),
             peers.collect(),

@@ -223,6 +223,13 @@ impl Server {
                 local.store_state(state.0);
                 reply(child, Ok(()))
             }
+            ParentCall::StoreKeys(edits) => {
+                self.advance(&[Running], None)?;
+                let _one_configuration_in_memory = self.first_config.lock();
+                let outcomes = local.store_keys(&edits.into_edits()?);
+                memory::release();
+                reply(child, outcomes)
+            }
             ParentCall::PreDown => {
                 self.advance(&[Running], Some(Stopping))?;
                 let _ = self.events.send(Event::Report(Report::Stopping));
@@ -257,12 +264,16 @@ impl Server {
             Ok(config) => config,
             Err(error) => return reply::<()>(child, Err(error)),
         };
-        let on_demand = config.peers.iter().map(|peer| &peer.key).filter(|key| key.is_on_demand());
+        let on_demand = config
+            .peers
+            .iter()
+            .flat_map(|peer| peer.public_keys())
+            .filter(|key| key.is_on_demand());
         self.keys.lock().loaded = on_demand.map(|key| (key.fingerprint(), key.clone())).collect();
 
         reply(child, Ok(Loaded::of(&config.interface)))?;
         for peers in config.peers.chunks(PEERS_PER_FRAME).chain([&[][..]]) {
-            let peers = peers.iter().map(|peer| Peer::of(peer, !peer.key.is_on_demand()));
+            let peers = peers.iter().map(|peer| Peer::of(peer, |key| !key.is_on_demand()));
             frame::send(child, &peers.collect::<Vec<_>>(), &[])?;
         }
         drop(config);

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use super::table::Table;
 use super::text::{BOLD, GREEN, Painter, RED, YELLOW, ago, size, span};
 use crate::config::{Escaped, time};
-use crate::status::RecentDrop;
+use crate::status::{RecentDrop, describe_key_change};
 use crate::{PeerStatus, Status};
 
 pub struct Report<'a> {
@@ -74,6 +74,10 @@ impl Report<'_> {
             let label = if key.suite.is_post_quantum() { "fingerprint" } else { "public key" };
             (label, Some(format!("{} ({})", key.fingerprint, key.suite)))
         });
+        let old_keys = status
+            .old_keys
+            .iter()
+            .map(|it| ("old key", Some(format!("{} ({})", it.fingerprint, it.suite))));
         let isolation = status.isolation.as_ref().map(|isolation| {
             let text = Escaped(isolation).to_string();
             if isolation.is_complete() { text } else { self.painter.paint(YELLOW, text) }
@@ -108,7 +112,7 @@ impl Report<'_> {
             };
             Some(self.recent_drop(recent, &whose))
         });
-        keys.chain(others).chain(drops).collect()
+        keys.chain(old_keys).chain(others).chain(drops).collect()
     }
 
     fn peer(&self, peer: &PeerStatus) -> Fields {
@@ -126,11 +130,17 @@ impl Report<'_> {
         let prefixes = if prefixes.is_empty() { "(none)".into() } else { prefixes.join(", ") };
         let transfer = || format!("{} received, {} sent", size(peer.rx_bytes), size(peer.tx_bytes));
         let keepalive = peer.persistent_keepalive.map(|every| format!("every {}", span(every)));
+        let mut old_keys = self.status.old_keys.iter().filter(|old| old.suite == peer.suite);
+        // A peer that is not known to have moved may be on the oldest.
+        let old_key = old_keys.find(|old| peer.own_key.is_none_or(|own| own == old.fingerprint));
         let mut fields = vec![
             ("name", peer.name.as_ref().map(|name| Escaped(name).to_string())),
             ("suite", Some(format!("{}{remark}", peer.suite))),
             ("status", Some(self.painter.state(peer.reason, state))),
             ("latest call", peer.unconfirmed_call.map(call)),
+            ("uses our old key", old_key.map(|old| old.fingerprint.to_string())),
+            ("next key", peer.next_key.map(|key| key.to_string())),
+            ("key change", peer.key_change.map(describe_key_change)),
             ("preshared key", peer.has_preshared_key.then(|| "(hidden)".to_owned())),
             ("endpoint", endpoint),
             ("allowed ips", Some(prefixes)),

@@ -39,8 +39,10 @@ impl Painter {
     pub fn state(self, reason: Option<Reason>, text: impl Display) -> String {
         match reason {
             None => self.paint(GREEN, text),
-            Some(Reason::Idle | Reason::NoEndpoint) => text.to_string(),
-            Some(Reason::Disabled | Reason::Expired) => self.paint(YELLOW, text),
+            Some(Reason::Idle | Reason::NoEndpoint | Reason::Invited) => text.to_string(),
+            Some(Reason::Disabled | Reason::Expired | Reason::InvitationExpired) => {
+                self.paint(YELLOW, text)
+            }
             Some(_) => self.paint(RED, text),
         }
     }

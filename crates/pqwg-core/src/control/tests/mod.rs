@@ -1,0 +1,3 @@
+mod bytes;
+mod model;
+mod vectors;
