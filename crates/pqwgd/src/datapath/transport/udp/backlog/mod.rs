@@ -12,12 +12,12 @@ mod probe;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::Duration;
 
 use pqwg_core::Fingerprint;
 
-use self::probe::Probe;
+use self::probe::Probes;
 use super::send::Message;
 use crate::datapath::loops::TRANSPORT_MESSAGE;
 use crate::sys::udp::{Milestone, Timestamp};
@@ -52,8 +52,7 @@ pub(super) struct Backlogs {
     unnumbered: Option<Sample>,
     newest_id: u32,
     queued: VecDeque<(Timestamp, Sample)>,
-    /// By [`Backlog::uplink`].
-    probes: BTreeMap<u32, Probe>,
+    probes: Probes,
 }
 
 /// A message whose first datagram the kernel was asked to stamp.
@@ -98,7 +97,7 @@ impl Backlogs {
             unnumbered: None,
             newest_id: u32::MAX,
             queued: VecDeque::with_capacity(MAX_SAMPLES),
-            probes: BTreeMap::new(),
+            probes: Probes::default(),
         }
     }
 
@@ -119,7 +118,7 @@ impl Backlogs {
             backlog.uplink = message.path.interface;
         }
 
-        let room = backlog.room(&self.probes, now).map(|room| room.next_multiple_of(size));
+        let room = backlog.room(&mut self.probes, now).map(|room| room.next_multiple_of(size));
         if let Some(room) = room.filter(|&room| room < message.data.len()) {
             head.data = &message.data[..room];
             let short_last = message.data.chunks_exact(size).remainder();
@@ -146,7 +145,7 @@ impl Backlogs {
             self.next_purge = now + LIFETIME;
             self.peers.retain(|_, backlog| now < backlog.offered_at + LIFETIME);
             let uplinks: HashSet<u32> = self.peers.values().map(|peer| peer.uplink).collect();
-            self.probes.retain(|uplink, _| uplinks.contains(uplink));
+            self.probes.retain(|uplink| uplinks.contains(uplink));
         }
         self.peers.len() < MAX_PEERS || self.peers.contains_key(&peer)
     }
@@ -171,8 +170,7 @@ impl Backlogs {
                     && sample.sent_at + delay <= now
                     && let Some(backlog) = self.peers.get_mut(&sample.peer)
                 {
-                    let probe = self.probes.entry(backlog.uplink).or_default();
-                    backlog.note_departure(sample, delay, probe);
+                    backlog.note_departure(sample, delay, &mut self.probes);
                 }
             }
         }
@@ -181,9 +179,9 @@ impl Backlogs {
 
 impl Backlog {
     /// How many more bytes may be queued, if there is a limit.
-    fn room(&mut self, probes: &BTreeMap<u32, Probe>, now: Duration) -> Option<usize> {
+    fn room(&mut self, probes: &mut Probes, now: Duration) -> Option<usize> {
         let rate = self.rate.filter(|_| now < self.expiry)?;
-        let probe = probes.get(&self.uplink).filter(|probe| !probe.lifts_limits(now))?;
+        let probe = Some(probes.of(self.uplink)).filter(|probe| !probe.lifts_limits(now))?;
         let drained = rate * now.saturating_sub(self.estimated_at).as_secs_f64();
         self.queued = (self.queued - drained).max(0.0);
         self.estimated_at = self.estimated_at.max(now);
@@ -202,12 +200,13 @@ impl Backlog {
         }
     }
 
-    fn note_departure(&mut self, sample: Sample, delay: Duration, probe: &mut Probe) {
+    fn note_departure(&mut self, sample: Sample, delay: Duration, probes: &mut Probes) {
         let (position, left_at) = (sample.position, sample.sent_at + delay);
         self.queued = self.sent.saturating_sub(position) as f64;
         self.estimated_at = left_at;
         if self.rate.is_some() && sample.sent_at < self.expiry {
-            probe.note(sample.sent_at, delay, self.delay);
+            probes.note_order(self.uplink, sample.sent_at, left_at);
+            probes.of(self.uplink).note(sample.sent_at, delay, self.delay);
         }
         self.delay = delay;
 
@@ -229,6 +228,7 @@ impl Backlog {
         if elapsed < RATE_INTERVAL {
             return;
         }
+        let probe = probes.of(self.uplink);
         if self.rate.is_none() {
             probe.note_new_limit(left_at);
         }

@@ -1,9 +1,10 @@
-//! Finds out whose queue it is, for one uplink.
+//! Finds out whose queue it is.
 //!
 //! Other programs may keep the queue full, and a limit that aims at a short wait would then starve
 //! the tunnel. So when no datagram has passed quickly for a while, its limited peers hold back until
 //! their own have left. If the next one still waits, the limits are lifted for a time.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::SHORT_WAIT;
@@ -13,6 +14,35 @@ const INTERVAL: Duration = Duration::from_millis(500);
 /// How long the limits are lifted after each failure in a row. One failure may be chance.
 const PAUSES: [Duration; 4] =
     [Duration::ZERO, Duration::from_secs(4), Duration::from_secs(16), Duration::from_secs(30)];
+
+/// A probe for each queue. Uplinks are taken to share one until a datagram overtakes another.
+#[derive(Default)]
+pub(super) struct Probes {
+    shared: Probe,
+    overtaken: BTreeMap<u32, Probe>,
+    /// When the newest of the samples that have left was sent, and on which uplink.
+    newest: (Duration, u32),
+}
+
+impl Probes {
+    pub(super) fn of(&mut self, uplink: u32) -> &mut Probe {
+        self.overtaken.get_mut(&uplink).unwrap_or(&mut self.shared)
+    }
+
+    /// A limited peer's datagram has left.
+    pub(super) fn note_order(&mut self, uplink: u32, sent_at: Duration, now: Duration) {
+        if sent_at >= self.newest.0 {
+            self.newest = (sent_at, uplink);
+        } else if uplink != self.newest.1 {
+            let probe = Probe { starts_at: now + INTERVAL, ..Probe::default() };
+            self.overtaken.entry(uplink).or_insert(probe);
+        }
+    }
+
+    pub(super) fn retain(&mut self, is_in_use: impl Fn(&u32) -> bool) {
+        self.overtaken.retain(|uplink, _| is_in_use(uplink));
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Probe {

@@ -37,6 +37,7 @@ struct Interface {
 #[derive(Default)]
 struct Flow {
     interface: usize,
+    heard_on: u32,
     bytes_per_second: f64,
     credit: f64,
     /// It saves up for this long, as video does for a frame.
@@ -65,6 +66,7 @@ impl Simulation {
         };
         let flow = |&(interface, rate)| Flow {
             interface,
+            heard_on: 1 + interface as u32,
             bytes_per_second: bytes(rate),
             ..Flow::default()
         };
@@ -106,7 +108,7 @@ impl Simulation {
 
     fn send(&mut self, index: usize) {
         let (flow, mut message) = (&mut self.flows[index], message(index as u8, 4 * DATAGRAM));
-        message.path.interface = 1 + flow.interface as u32;
+        message.path.interface = flow.heard_on;
         let [head, _] = self.backlogs.admit(message, self.now);
         flow.credit -= message.data.len() as f64;
         flow.offered += message.data.len() as f64;
@@ -197,6 +199,18 @@ fn a_crowded_uplink_and_a_busy_one_are_judged_apart() {
         simulation.flows[0].admitted / simulation.flows[0].offered
     });
     assert!(shares.iter().sum::<f64>() > 8.5, "{shares:?}");
+}
+
+#[test]
+fn peers_that_are_heard_on_two_interfaces_and_answered_on_one_keep_its_queue_short() {
+    let flows: Vec<_> = (0..12).map(|index| (0, 15.0 + f64::from(index))).collect();
+    let mut simulation = Simulation::new(&[Some(100.0)], &flows);
+    simulation.flows[..6].iter_mut().for_each(|flow| flow.heard_on = 2);
+    simulation.run();
+    for _ in 0..5 {
+        simulation.run();
+        simulation.flows.iter().for_each(|flow| flow.assert_gets(5.0));
+    }
 }
 
 #[test]
