@@ -31,7 +31,7 @@ pub fn report(clients: usize, versions: &[String]) {
     let mut report = Report::new("rotation");
     report.table(
         &["`key rotate`", "Clients", "All have moved, s", "Rewrites of the hub's file"],
-        rows.into(),
+        rows,
     );
     report.text(machine::describe(versions));
     report.publish();

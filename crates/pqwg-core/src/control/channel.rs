@@ -19,6 +19,8 @@ use crate::{DropCause, Welcome};
 /// Sixteen parts a second, after a burst of 64. An honest peer sends about half as many.
 const PARTS: Rate = Rate { cost: Duration::from_micros(62_500), burst: 64 };
 const MAX_UNREAD: usize = 4;
+/// Nothing acknowledges Ready, so it is said in this many sessions.
+const READIES: u8 = 3;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
@@ -52,6 +54,7 @@ pub struct Channel {
     bucket: Moment,
 
     pub has_said_ready: bool,
+    readies: u8,
     has_answered: bool,
     repeats: u32,
     next_repeat: Moment,
@@ -69,6 +72,15 @@ impl Channel {
     /// Something has changed, so earlier tries do not count.
     pub fn start_afresh(&mut self) {
         (self.repeats, self.refusal) = (0, None);
+    }
+
+    pub fn note_ready(&mut self) {
+        self.has_said_ready = true;
+        self.readies = self.readies.saturating_add(1);
+    }
+
+    pub fn note_session(&mut self) {
+        self.has_said_ready &= self.readies >= READIES;
     }
 
     /// Returns the message that `part` completes.

@@ -44,7 +44,7 @@ impl fmt::Display for Refusal {
             Refusal::NextKeySet => "its owner has already set a NextPublicKey",
             Refusal::BadProof => "the proof of the new key failed",
             Refusal::KeyInUse => "the new key is already in use there",
-            Refusal::NotStored => "it cannot write its configuration",
+            Refusal::NotStored => "it cannot store the new keys, and its log says why",
             Refusal::InvitationUsed => "the invitation has been used",
             Refusal::InvitationExpired => "the invitation has expired",
         })

@@ -179,7 +179,10 @@ impl Tables {
         }
         self.successors.extend(next(&keys).map(|next| (next, locked.peer.clone())));
         let has_changed = locked.state.keys != keys;
-        if let Some(keys) = &keys {
+        if let Some(keys) =
+            keys.as_ref().filter(|it| it.key.fingerprint() != locked.state.fingerprint())
+        {
+            locked.state.last_timestamp = Default::default();
             locked.state.name = *keys.key.fingerprint().as_bytes();
         }
         locked.state.keyring = keys.as_ref().map_or_else(Arc::default, |_| self.keyring.clone());
@@ -233,10 +236,13 @@ impl Edit<'_> {
         locked.state.disabled = config.disabled;
         locked.state.has_fixed_endpoint = config.has_fixed_endpoint;
         locked.state.enrolment = config.invitation.map(|it| Arc::new(Enrolment::Invited(*it)));
-        let has_new_keys = self.tables.assign(&mut locked, Some(keys));
+        let mut has_new_keys = self.tables.assign(&mut locked, Some(keys));
         self.tables.route(&peer, &mut locked.state.allowed_ips, config.allowed_ips);
         if locked.state.preshared_key != config.preshared_key {
             (locked.state.preshared_key, locked.state.failure) = (config.preshared_key, None);
+            // A proof that is under way is bound to the old one.
+            locked.state.channel.iter_mut().for_each(|channel| channel.clear());
+            has_new_keys = true;
             locked.restart_pending_handshake();
         }
         if let Some(endpoint) = config.endpoint {

@@ -4,6 +4,7 @@
 //! like a handshake it computes on a snapshot.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -21,6 +22,9 @@ use crate::peer::{Peer, PeerState};
 use crate::peer_keys::PairName;
 use crate::session::Session;
 use crate::{DropCause, Event, KeyChange, Now, Output, PeerKeys, PresharedKey};
+
+/// A handshake's retries, and a pause.
+const REDIAL: Duration = Duration::from_secs(120);
 
 /// What one step works from.
 struct Snapshot {
@@ -169,6 +173,7 @@ impl LockedPeer<'_> {
             channel.clear();
             channel.start_afresh();
         }
+        self.state.channel.iter_mut().for_each(|channel| channel.note_session());
         if self.has_business() {
             self.give_input(Input::Connected);
         }
@@ -184,14 +189,29 @@ impl LockedPeer<'_> {
         self.note_unsaved();
         if self.can_send() && self.has_business() {
             self.give_input(Input::Configured);
-        } else if self.state.path.is_some() && self.state.wants_change() {
-            self.request_handshake();
+        } else {
+            self.dial_for_change();
         }
     }
 
     pub fn repeat_control(&mut self) {
         if self.can_send() {
             self.give_input(Input::Tick);
+        } else if self.state.has_fixed_endpoint {
+            self.dial_for_change();
+        }
+    }
+
+    /// On an idle link, nothing else would start the session that a change needs.
+    fn dial_for_change(&mut self) {
+        if !self.state.wants_change() {
+            return;
+        }
+        if self.state.path.is_some() {
+            self.request_handshake();
+        }
+        if self.state.has_fixed_endpoint {
+            self.state.timers.control = Some(self.now + REDIAL);
         }
     }
 
@@ -240,7 +260,7 @@ impl LockedPeer<'_> {
 
     fn end_step(&mut self, input: &Input, action: Option<Action>, wants_more: bool) {
         if self.state.owes_ready() {
-            self.channel().has_said_ready = true;
+            self.channel().note_ready();
             self.send_control(&Message::Ready);
         }
         if let Some(how) = refusal_in(input, action.as_ref())

@@ -166,7 +166,7 @@ impl LockedPeer<'_> {
     pub fn erase_sessions(&mut self) {
         let mut index = self.device.session_index.write();
         self.state.sessions.drain(..).for_each(|session| index.remove(session.local_sid));
-        (self.state.timers.init_conf, self.state.timers.control) = (None, None);
+        self.state.timers.init_conf = None;
         if let Some(channel) = &mut self.state.channel {
             channel.clear();
         }

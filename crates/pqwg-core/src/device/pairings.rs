@@ -13,7 +13,7 @@ use crate::time::Timestamp;
 impl LockedPeer<'_> {
     /// Follows a change of the configuration. The sessions go on if the last one's pair still holds.
     pub fn follow_keys(&mut self) {
-        let before: Vec<PairingId> = self.state.pairings.iter().map(|pairing| pairing.id).collect();
+        let before = self.state.pairing_ids();
         self.list_pairings();
 
         let state = &mut *self.state;
@@ -56,21 +56,27 @@ impl LockedPeer<'_> {
         let is_another = current.map(PairName::of) != Some(pair) && !state.is_guest();
         state.confirmed = is_another.then(|| Box::new(pair));
         if is_another {
+            let mut before = state.pairing_ids();
             self.list_pairings();
+            before.retain(|&id| self.state.pairing(id).is_none());
+            if !before.is_empty() {
+                self.state.promoted_away = before.into();
+            }
             self.note_unsaved();
         }
     }
 
     /// Takes a session of a pair that was promoted away while its handshake was under way. The peer
-    /// may send on it until it learns of the promotion, so it receives as that pair's others do.
+    /// may send on it until it learns of the promotion, so it receives, but we never send on it.
     pub fn confirm_late(
         &mut self,
         answered: &Answered,
         session: Arc<Session>,
     ) -> Result<Arc<Session>, DropCause> {
-        let sessions = &self.state.sessions;
-        if self.state.epoch != answered.epoch
-            || sessions.iter().all(|it| it.pairing != answered.pairing)
+        let state = &self.state;
+        if state.epoch != answered.epoch
+            || state.sessions.is_empty()
+            || !state.promoted_away.contains(&answered.pairing)
         {
             return Err(DropCause::WrongKeyPair);
         }
@@ -86,9 +92,14 @@ impl LockedPeer<'_> {
 
     fn list_pairings(&mut self) {
         let state = &mut *self.state;
-        // Otherwise a next key that the owner took back, and gave again, would be promoted at once.
-        if let Some((pair, keys)) = state.confirmed.as_ref().zip(state.keys.as_ref())
-            && keys.next_key.iter().chain([&keys.key]).all(|key| key.fingerprint() != pair.theirs)
+        // Once it is stored or taken back, it must not outvote the owner's later changes.
+        if let Some((pair, keys)) = state.confirmed.as_deref().zip(state.keys.as_ref())
+            && (keys.current(&state.keyring.public).map(PairName::of) == Some(*pair)
+                || keys
+                    .next_key
+                    .iter()
+                    .chain([&keys.key])
+                    .all(|it| it.fingerprint() != pair.theirs))
         {
             state.confirmed = None;
         }
@@ -96,10 +107,11 @@ impl LockedPeer<'_> {
         let pairs = keys.as_ref().map(|keys| keys.pairs(&keyring.public)).unwrap_or_default();
 
         let mut old = std::mem::replace(&mut state.pairings, Vec::with_capacity(pairs.len()));
-        let mut inherited = Timestamp::default();
+        let (name, mut inherited) = (state.fingerprint(), Timestamp::default());
         if !old.iter().any(|old| pairs.iter().any(|&pair| PairName::of(pair) == old.name())) {
+            let of_its_key = old.iter().filter(|old| old.remote.fingerprint() == name);
             inherited =
-                old.iter().map(|old| old.last_timestamp).fold(state.last_timestamp, Ord::max);
+                of_its_key.map(|old| old.last_timestamp).fold(state.last_timestamp, Ord::max);
             state.last_timestamp = inherited;
         }
         for (own, theirs) in pairs {
@@ -118,7 +130,9 @@ impl LockedPeer<'_> {
                 None => {
                     state.pairings_made = state.pairings_made.wrapping_add(1);
                     let (static_dh, spare, answered) = Default::default();
-                    let (id, last_timestamp) = (state.pairings_made, inherited);
+                    let id = state.pairings_made;
+                    let last_timestamp =
+                        if remote.fingerprint() == name { inherited } else { Timestamp::default() };
                     Pairing { id, local, remote, static_dh, spare, last_timestamp, answered }
                 }
             });

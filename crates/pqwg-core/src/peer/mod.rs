@@ -56,7 +56,9 @@ pub struct PeerState {
     /// Those with which we answer and dial, the newest first.
     pub pairings: Vec<Pairing>,
     pub pairings_made: PairingId,
-    /// Where timestamps stood when the last pairing went. Its successors start there.
+    /// Those that the last promotion ended.
+    pub promoted_away: Box<[PairingId]>,
+    /// Where its key's timestamps stood when the last pairing went. Its successors start there.
     pub last_timestamp: Timestamp,
     /// Advances when its sessions are ended, which voids work begun before.
     pub epoch: u64,
@@ -101,6 +103,10 @@ impl PeerState {
 
     pub fn pairing(&mut self, id: PairingId) -> Option<&mut Pairing> {
         self.pairings.iter_mut().find(|pairing| pairing.id == id)
+    }
+
+    pub fn pairing_ids(&self) -> Vec<PairingId> {
+        self.pairings.iter().map(|pairing| pairing.id).collect()
     }
 
     pub fn invitation(&self) -> Option<&Invitation> {

@@ -1,7 +1,7 @@
 //! Old and next keys that the owners give by hand.
 
 use super::network::*;
-use crate::{Change, ConfigError, DropCause, Event, PrivateKey, Suite};
+use crate::{Change, ConfigError, DropCause, Event, PeerKeys, PrivateKey, Suite};
 
 fn give_next(network: &mut Network, host: usize, peer: usize, next: &PrivateKey) {
     network.configure(host, peer, |config| config.next_key = Some(next.public_key().into()));
@@ -168,4 +168,53 @@ fn taking_a_next_key_back_ends_its_sessions_and_lets_the_old_key_in() {
     network.apply(A, Change::new().set_private_key(key(Suite::WireGuard, A)));
     network.run(5.0);
     assert!(network.reaches(A, B));
+}
+
+#[test]
+fn crossing_handshakes_that_each_promote_the_other_pair_away_lose_nothing() {
+    let suite = Suite::L3MlKem768;
+    let mut network = Network::pair(suite);
+    for (host, peer) in [(A, B), (B, A)] {
+        network.rotate(host, &key(suite, 5 + host));
+        network.dial(host, peer, |it| it.next_key = Some(key(suite, 5 + peer).public_key().into()));
+    }
+    network.lose(|_| true);
+    network.send(A, B, b"to B");
+    network.send(B, A, b"to A");
+    network.run(0.5);
+    network.heal();
+    network.run(1.0);
+    assert_eq!([&network.hosts[A].received, &network.hosts[B].received], [&[b"to A"], &[b"to B"]]);
+    assert_eq!(network.lost_while_talking(0.2), 0);
+}
+
+#[test]
+fn a_key_that_replaces_a_stolen_one_starts_with_its_own_timestamps() {
+    let mut network = Network::pair(Suite::WireGuard);
+    let thief = add_double(&mut network, key(Suite::WireGuard, A));
+    network.hosts[thief].epoch += seconds(1e6);
+    assert!(connects(&mut network, thief));
+
+    let (old, new) = (network.fingerprint(A), key(Suite::WireGuard, 5));
+    network.apply(B, Change::new().set_peer_keys(old, PeerKeys::new(new.public_key())));
+    network.apply(A, Change::new().set_private_key(new));
+    assert!(connects(&mut network, A));
+}
+
+#[test]
+fn forgetting_our_recorded_key_lets_a_peer_go_back_to_the_old_one() {
+    let mut network = Network::connected(Suite::WireGuard);
+    let (hubs, old) = (key(Suite::WireGuard, 5), network.link(A).config);
+    network.apply(B, Change::new().set_key_updates(true));
+    network.rotate(B, &hubs);
+    let mut new = old.clone();
+    new.key = hubs.public_key().into();
+    network.apply(A, Change::new().retain_peers([]).set_peer(new));
+    assert!(connects(&mut network, A));
+    assert_eq!(network.link(B).config.own_key, Some(hubs.public_key().fingerprint()));
+
+    network.apply(A, Change::new().retain_peers([]).set_peer(old));
+    assert!(!connects(&mut network, A));
+    network.configure(B, A, |client| client.own_key = None);
+    assert!(connects(&mut network, A));
 }

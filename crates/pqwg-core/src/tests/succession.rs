@@ -1,7 +1,7 @@
 //! Handing over keys, with real cryptography and timers. `control/tests/model` has all the orders.
 
 use super::network::*;
-use crate::{Change, DropCause, Event, KeyChange, PresharedKey, Refusal, Suite};
+use crate::{Change, DropCause, Event, KeyChange, PeerConfig, PresharedKey, Refusal, Suite};
 
 #[track_caller]
 fn assert_moved(network: &Network, suite: Suite, [a, b]: [usize; 2]) {
@@ -142,4 +142,56 @@ fn an_offline_peer_follows_when_it_returns_and_its_old_keys_are_then_refused() {
     network.dial(A, B, |_| {});
     assert!(!network.reaches(A, B));
     assert_eq!(network.drops(B, DropCause::WrongKeyPair), 1);
+}
+
+#[test]
+fn a_change_on_an_idle_link_outlasts_a_long_outage() {
+    for idle_for in [0.0, 600.0] {
+        let mut network = Network::with_key_updates(Suite::WireGuard);
+        network.run(idle_for);
+        network.lose(|_| true);
+        network.rotate(A, &key(Suite::WireGuard, 5));
+        network.run(1000.0);
+        network.heal();
+        network.run(60.0);
+        assert_moved(&network, Suite::WireGuard, [5, B]);
+    }
+}
+
+#[test]
+fn a_peer_that_is_upgraded_ends_the_back_off_though_its_first_word_is_lost() {
+    let mut network = Network::connected(Suite::WireGuard);
+    let with_keepalive = |hub: &mut PeerConfig| {
+        (hub.persistent_keepalive, hub.has_fixed_endpoint) = (Some(seconds(25.0)), true);
+    };
+    let is_control = |it: &Datagram| it.kind() == Kind::Data && it.bytes.len() > 32;
+    network.dial(A, B, with_keepalive);
+    network.apply(B, Change::new().set_key_updates(true));
+    network.rotate(B, &key(Suite::WireGuard, 5));
+    network.lose(is_control);
+    network.run(4500.0);
+
+    network.apply(A, Change::new().set_key_updates(true));
+    network.run(1.0);
+    network.heal();
+    network.run(200.0);
+    assert_moved(&network, Suite::WireGuard, [A, 5]);
+}
+
+#[test]
+fn a_proof_starts_anew_once_both_sides_have_a_new_preshared_key() {
+    for (first, second) in [(A, B), (B, A)] {
+        let mut network = Network::with_key_updates(Suite::WireGuard);
+        let set_psk = |network: &mut Network, host| {
+            let mut peer = network.link(host).config;
+            peer.preshared_key = Some(PresharedKey::from_bytes([1; 32]));
+            network.apply(host, Change::new().set_peer(peer));
+        };
+        set_psk(&mut network, first);
+        network.rotate(B, &key(Suite::WireGuard, 5));
+        network.run(5.0);
+        set_psk(&mut network, second);
+        assert!((0..130).all(|_| network.reaches(A, B)));
+        assert_moved(&network, Suite::WireGuard, [A, 5]);
+    }
 }

@@ -101,6 +101,7 @@ build() {
         sed -n 's/.*"executable":"\([^"]*\)".*/\1/p'
 }
 
+# shellcheck disable=SC2317 # It is called by its name in `checkers`.
 simulate() {
     PQWG_MUTANT=$1 PQWG_SEEDS=0..200 "$simulator" the_invariants_hold 2>&1
 }

@@ -270,7 +270,7 @@ fn real_folder_of(path: &Path) -> io::Result<PathBuf> {
 }
 
 /// The name comes from the key, so it can be no other's.
-pub(super) fn key_file_name(key: Fingerprint, extension: &str) -> String {
+pub(crate) fn key_file_name(key: Fingerprint, extension: &str) -> String {
     format!("{:x}{extension}", base16ct::HexDisplay(&key.as_bytes()[..16]))
 }
 

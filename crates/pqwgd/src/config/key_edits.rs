@@ -11,7 +11,7 @@ use pqwg_core::{Fingerprint, PeerKey, PeerKeys, PrivateKey, Suite};
 use serde::{Deserialize, Serialize};
 
 use super::editor::FileEditor;
-use super::{Config, Error, Peer, validate};
+use super::{Config, Error, Interface, Peer, validate};
 
 /// One rewrite of the file.
 #[derive(Clone, Default)]
@@ -41,6 +41,11 @@ pub(crate) enum Conflict {
     KeyInUse,
     #[display("the file differs from what runs; reload it")]
     FileDiffers,
+    #[display(
+        "a hook or `wg set` configures it under its present key, which would not survive a \
+         restart; put those settings into its section, where PresharedKeyFile can give a secret"
+    )]
+    NamedElsewhere,
 }
 
 /// For each new key, and then for each peer's edit.
@@ -188,7 +193,16 @@ fn judge(edit: &PeerEdit, old: &Peer, file: &Config) -> Result<Peer, Conflict> {
     {
         return Err(Conflict::KeyInUse);
     }
+    if new.public_keys().any(|key| is_added(&key)) && is_named_by_hook(old, &file.interface) {
+        return Err(Conflict::NamedElsewhere);
+    }
     Ok(new)
+}
+
+fn is_named_by_hook(peer: &Peer, interface: &Interface) -> bool {
+    let Interface { pre_up, post_up, pre_down, post_down, .. } = interface;
+    let name = peer.key.fingerprint().to_string();
+    [pre_up, post_up, pre_down, post_down].into_iter().flatten().any(|hook| hook.contains(&name))
 }
 
 #[cfg(test)]

@@ -17,10 +17,10 @@ impl FileEditor {
         self.replace_private_key(suite, Setting::PrivateKey, value);
     }
 
-    /// Gives a suite a new key. Where the owner keeps keys in files, it gets one too.
+    /// Gives a suite a new key. It goes inline only if all the owner's keys are.
     pub fn add_private_key(&mut self, key: &PrivateKey) -> Result<(), Error> {
         let lines = self.key_lines();
-        if lines.iter().all(|(line, _)| !is_file(line)) {
+        if !lines.is_empty() && lines.iter().all(|(line, _)| !is_file(line)) {
             self.set_private_key(key.suite(), Some(key));
             return Ok(());
         }
@@ -65,14 +65,14 @@ impl FileEditor {
     }
 
     #[cfg(feature = "cli")]
-    pub fn set_upgrade(&mut self, suite: Suite) {
+    pub fn set_upgrade(&mut self, suite: Option<Suite>) {
         let (document, block) = self.interface_block();
         let after = block.entries(Setting::KeyUpdates).last().map_or(block.end(), |it| it.span.end);
         document.replace(
             block.entries(Setting::UpgradeTo),
             after,
             Setting::UpgradeTo,
-            writer::lines([suite]),
+            writer::lines(suite),
         );
     }
 

@@ -1,5 +1,7 @@
 //! Changes of keys that the tunnel has made itself.
 
+use pqwg_core::Fingerprint;
+
 use super::table::TableChange;
 use super::{Control, Plan};
 use crate::config::Peer;
@@ -43,6 +45,13 @@ impl Control {
             }
         }
         plan
+    }
+
+    /// Whether only `wg` has given this peer its preshared key.
+    pub fn has_preshared_key_from_wg(&self, peer: Fingerprint) -> bool {
+        let running = self.overlay.get(peer).map(|it| &it.preshared_key);
+        running
+            .is_some_and(|key| self.configured.get(peer).is_some_and(|it| it.preshared_key != *key))
     }
 
     pub(super) fn apply_promotion(&self, peer: &mut Peer, plan: &mut Plan) {

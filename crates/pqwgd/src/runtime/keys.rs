@@ -72,7 +72,7 @@ impl Runtime {
         for (PeerEdit { peer, .. }, conflict) in edits.peers.iter().zip(of_peers) {
             let Err(conflict) = conflict else { continue };
             if self.key_writes.failure.is_none() {
-                tracing::warn!(peer = self.log_name(*peer), "its keys were not stored: {conflict}");
+                self.log_conflict(*peer, *conflict);
             }
             if proposers.contains(peer) {
                 let is_in_use = *conflict == Conflict::KeyInUse;
@@ -114,6 +114,12 @@ impl Runtime {
                 }
                 _ => continue,
             };
+            let is_renamed = keys.next_key.as_ref().is_some_and(|next| *next != keys.key);
+            if is_proposed && is_renamed && self.control.has_preshared_key_from_wg(peer) {
+                self.log_conflict(peer, Conflict::NamedElsewhere);
+                self.refuse(peer, Refusal::NotStored);
+                continue;
+            }
             let former_next =
                 self.control.peer(peer).and_then(|it| Some(it.next_key.as_ref()?.fingerprint()));
             let edit = PeerEdit { peer, change: PeerChange::Keys(keys, former_next) };
@@ -157,6 +163,10 @@ impl Runtime {
 
     fn refuse(&self, peer: Fingerprint, why: Refusal) {
         self.drive(|device, now, out| device.refuse_key_update(peer, why, now, out));
+    }
+
+    fn log_conflict(&self, peer: Fingerprint, conflict: Conflict) {
+        tracing::warn!(peer = self.log_name(peer), "its keys were not stored: {conflict}");
     }
 
     fn log_edit(&self, PeerEdit { peer, change }: &PeerEdit) {

@@ -14,7 +14,9 @@ use pqwg_core::{Fingerprint, KeyChange, Prefix, Suite};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use drops::{Cause, Dropped, RecentDrop};
-pub(crate) use key_change::{describe_key_change, key_change_names};
+pub(crate) use key_change::describe_key_change;
+#[cfg(feature = "cli")]
+pub(crate) use key_change::key_change_names;
 pub use reason::Reason;
 
 /// A tunnel's state at one moment.

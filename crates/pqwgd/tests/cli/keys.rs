@@ -1,5 +1,7 @@
 //! `key`, `peer invite` and `join`, on the files of a hub that is not running.
 
+use std::os::unix::fs::PermissionsExt;
+
 use pqwgd::config::Config;
 
 use crate::Folder;
@@ -118,9 +120,8 @@ fn a_bad_token_or_file_is_refused_before_anything_is_made() {
         assert!(ran.code == Some(1) && ran.stderr.contains(words), "{}", ran.stderr);
     }
     assert!(folder.feed("join alice.conf", &token).stderr.contains("exists already"));
-    assert!(
-        !folder.path(".new.conf.joining").exists() && !folder.path(".alice.conf.joining").exists()
-    );
+    let mut names = std::fs::read_dir(folder.path(".")).unwrap().map(|it| it.unwrap().path());
+    assert!(names.all(|name| name.extension().is_none_or(|it| it != "joining")));
 }
 
 #[test]
@@ -149,4 +150,53 @@ fn mistakes_in_the_settings_for_keys_are_named() {
         folder.write("hub.conf", &format!("{original}{lines}\n"));
         folder.fail("check -c hub.conf", 1, words);
     }
+}
+
+#[test]
+fn no_secret_goes_into_a_file_that_anybody_can_read() {
+    let folder = Folder::new();
+    let interface = "[Interface]\nAddress = 10.8.0.1/24\nListenPort = 1\nPublicEndpoint = hub:1\n";
+    folder.write("hub.conf", interface);
+    std::fs::set_permissions(folder.path("hub.conf"), PermissionsExt::from_mode(0o644)).unwrap();
+    folder.succeed("key rotate hub.conf --suite l3-mlkem768");
+    assert!(folder.config().interface.private_keys.len() == 1);
+    assert!(folder.read("hub.conf").contains("PrivateKeyFile = hub.keys/"));
+    folder.fail("peer invite -c hub.conf alice", 1, "chmod 600");
+}
+
+#[test]
+fn an_upgrade_to_a_weak_suite_does_not_weaken_new_peers() {
+    let folder = hub();
+    let ran = folder.succeed("key rotate hub.conf --suite l1-mlkem768");
+    assert!(ran.stderr.contains("UpgradeTo = l1-mlkem768"), "{}", ran.stderr);
+    let added = folder.succeed("peer add -c hub.conf carol").stdout;
+    assert!(added.contains("PrivateKey = l3-mlkem768:"));
+}
+
+#[test]
+fn the_last_key_of_a_suite_is_retired_only_if_its_peers_have_gone_on() {
+    let folder = Folder::new();
+    folder.succeed("init hub.conf --address 10.8.0.1/24 --endpoint hub --suite wireguard");
+    folder.succeed("peer add -c hub.conf alice --suite wireguard");
+    folder.succeed("key rotate hub.conf --suite l1-mlkem768");
+    folder.succeed("peer add -c hub.conf alice --replace --suite l3-mlkem768");
+    folder.succeed("key rotate hub.conf --suite l2-mlkem768");
+    folder.succeed("key retire hub.conf");
+    let interface = folder.config().interface;
+    let suites: Vec<_> = interface.private_keys.iter().map(|key| key.suite().name()).collect();
+    assert_eq!((suites, interface.upgrade_to), (vec!["l3-mlkem768", "l2-mlkem768"], None));
+}
+
+#[test]
+fn our_own_entry_in_the_list_of_a_mesh_is_no_peer() {
+    let (folder, key) = (Folder::new(), pqwgd::generate_key(pqwgd::Suite::WireGuard).unwrap());
+    let (private, public) = (key.expose_text(), key.public_key().to_inline());
+    folder.write(
+        "hub.conf",
+        &format!("[Interface]\nPrivateKey = {}\n[Peer]\nPublicKey = {public}\n", &*private),
+    );
+    folder.succeed("key rotate hub.conf");
+    assert!(!folder.succeed("key list hub.conf").stdout.contains("NOT MOVED"));
+    assert!(folder.succeed("key retire hub.conf").stdout.starts_with("Removed"));
+    assert_eq!(folder.config().peers, []);
 }

@@ -122,3 +122,23 @@ fn a_hub_with_nothing_to_offer_sends_stock_peers_no_control_message() {
         "{sizes:?}"
     );
 }
+
+#[test]
+#[ignore = "needs root"]
+fn what_wg_has_set_is_not_lost_to_a_change_of_keys() {
+    let pair = Pair::new("wireguard");
+    let [hub, _client] = start(&pair, updating(pair.a_conf()), updating(pair.b_conf()));
+    let (added, psk) = (Keys::generate("wireguard").public, pair.a.run("pqwgd genpsk"));
+    pair.a.run(&format!("wg set wg0 peer {added}"));
+    let refusal = pair.a.run("! pqwgd key rotate wg0 2>&1 && ! pqwgd key retire wg0 2>&1");
+    assert_eq!(refusal.matches(&added).count(), 2, "{refusal}");
+    pair.a.run(&format!("wg set wg0 peer {added} remove"));
+
+    for host in [&pair.a, &pair.b] {
+        host.write("psk", &psk);
+        host.run("wg set wg0 peer $(wg show wg0 peers) preshared-key psk");
+    }
+    pair.a.run("pqwgd key rotate wg0 --suite l3-mlkem768");
+    wait_until_only(&pair.a, &["?: not_stored"]);
+    assert!(!pair.a.read("wg0.conf").contains("Next") && hub.stop().success());
+}

@@ -77,7 +77,8 @@ fn invitation() -> Value {
         mtu: Some(1400),
         kill_switch: true,
     };
-    let real = PrivateKey::from_bytes(suite, [3; 32]).public_key().fingerprint();
+    let proved = PrivateKey::from_bytes(suite, [3; 32]);
+    let real = proved.public_key().fingerprint();
     let preshared_key = Some(PresharedKey::from_bytes([8; 32]));
     json!({
         "hub": *hub.expose_text(),
@@ -89,6 +90,8 @@ fn invitation() -> Value {
         "guest": *token.secrets().0.expose_text(),
         "guest_psk": hex::encode(token.secrets().1.expose_bytes()),
         "join": parts_of(&Message::Join),
+        "proved_by_hub": *proved.expose_text(),
+        "psk": hex::encode([8; 32]),
         "welcome": parts_of(&Message::Welcome { hub: real, preshared_key, settings }),
     })
 }

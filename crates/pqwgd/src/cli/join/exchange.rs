@@ -56,7 +56,7 @@ pub fn run(
     let cause = if has_answered {
         "stopped answering"
     } else {
-        "does not answer: it is down or out of reach, or else the token has been used or withdrawn"
+        "does not answer: it is down or out of reach, or else the token has been used, withdrawn or disabled"
     };
     Err(format!("the hub at {endpoint} {cause}; it is safe to run this again").into())
 }

@@ -16,7 +16,7 @@ use pqwg_core::{PrivateKey, Refusal, Token};
 
 use super::peer::client_file;
 use super::{Outcome, init, output};
-use crate::config::editor::unwritable;
+use crate::config::editor::{self, unwritable};
 use crate::config::{self, Config, Endpoint, Escaped, Interface, Text, time};
 use crate::sys::file::{self, Replacement, folder_of};
 
@@ -27,7 +27,7 @@ pub fn run(file: &Path, yes: bool) -> Outcome {
         "# Written by `pqwgd join`, for the invitation {}\n",
         token.guest_key().fingerprint()
     );
-    let key_file = key_file_for(file);
+    let key_file = key_file_for(file, &token);
     if file.symlink_metadata().is_ok() {
         if !starts_with(file, &heading) {
             return Err(format!(
@@ -98,10 +98,19 @@ fn read_token() -> Outcome<Token> {
         return Ok(config::keys::read_token(stdin).map_err(|it| format!("standard input: {it}"))?);
     }
     output::note("Paste the token, then press Enter.");
-    // A terminal gives one line to each read.
-    let mut line = zeroize::Zeroizing::new([0; 1024]);
-    let length = stdin.read(&mut *line)?;
-    Ok(config::keys::read_token(&line[..length])?)
+    // A terminal gives one line to each read, and mail may have wrapped the token.
+    let (mut text, mut length) = (zeroize::Zeroizing::new([0; 2048]), 0);
+    loop {
+        let start = length;
+        length += stdin.read(&mut text[start..])?;
+        match config::keys::read_token(&text[..length]) {
+            Err(_) if !text[start..length].trim_ascii().is_empty() => {}
+            outcome => return Ok(outcome?),
+        }
+        if start == 0 {
+            output::note("That is not a whole token. Paste the rest, or press Enter to stop.");
+        }
+    }
 }
 
 fn starts_with(file: &Path, heading: &str) -> bool {
@@ -111,8 +120,10 @@ fn starts_with(file: &Path, heading: &str) -> bool {
         && start == heading.as_bytes()
 }
 
-fn key_file_for(file: &Path) -> PathBuf {
-    file.with_file_name(format!(".{}.joining", file.file_name().unwrap_or_default().display()))
+/// No key may serve two tokens.
+fn key_file_for(file: &Path, token: &Token) -> PathBuf {
+    let name = editor::key_file_name(token.guest_key().fingerprint(), ".joining");
+    file.with_file_name(format!(".{name}"))
 }
 
 /// The key of an earlier run, or else a new one.

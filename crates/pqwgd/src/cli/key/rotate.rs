@@ -17,7 +17,7 @@ pub fn rotate(target: &Target, wanted: Option<Suite>) -> Outcome {
     let mut editor = FileEditor::open(&file)?;
     editor.config().warnings().iter().for_each(output::warn);
     let (interface, usage) =
-        (editor.config().interface.clone(), Usage::of(&file, editor.config())?);
+        (editor.config().interface.clone(), Usage::before_edit(&file, editor.config())?);
     let in_use: BTreeSet<Suite> = usage.links.iter().map(|link| link.peer.suite()).collect();
 
     let mut suites: BTreeSet<Suite> = wanted.map_or(in_use.clone(), |suite| [suite].into());
@@ -47,13 +47,18 @@ pub fn rotate(target: &Target, wanted: Option<Suite>) -> Outcome {
         editor.rotate_private_key(&key)?;
     }
     let upgrade = wanted.filter(|&suite| is_upgrade(&interface, &in_use, suite));
-    if let Some(suite) = upgrade {
-        editor.set_upgrade(suite);
+    if upgrade.is_some() {
+        editor.set_upgrade(upgrade);
     }
     editor.commit()?;
 
     for key in made {
         output::print(format_args!("Made the {} key {}.\n", key.suite(), key.fingerprint()))?;
+    }
+    if let Some(suite) = upgrade {
+        output::note(format_args!(
+            "Set `UpgradeTo = {suite}`, which peers in weaker suites follow."
+        ));
     }
     let name =
         if target.is_file() { Escaped(file.display()).to_string() } else { target.name.clone() };
@@ -63,10 +68,11 @@ pub fn rotate(target: &Target, wanted: Option<Suite>) -> Outcome {
     };
     let count = usage.links.iter().filter(|link| can_follow(link.peer.suite())).count();
     if !interface.key_updates {
-        output::note(
+        let upgrade = wanted.map(|it| format!(" and `UpgradeTo = {it}`")).unwrap_or_default();
+        output::note(format_args!(
             "KeyUpdates is off, so no peer is told, and each goes on with the key that it has. \
-             Change them by hand, or set `KeyUpdates = on` and run this again.",
-        );
+             Change them by hand, or set `KeyUpdates = on`{upgrade} and reload."
+        ));
     } else if count == 0 && !usage.links.is_empty() {
         output::note(
             "No peer can be offered it: a link never gets weaker, and McEliece keys go by hand.",

@@ -8,7 +8,7 @@ use pqwg_core::{Fingerprint, KeyChange, PeerKey, PrivateKey, PublicKey, Suite};
 
 use crate::cli::Outcome;
 use crate::cli::sources::Sources;
-use crate::config::{Config, Escaped, Peer};
+use crate::config::{Config, Escaped, Peer, validate};
 
 pub struct Usage {
     /// `None` if a tunnel could not be asked.
@@ -16,6 +16,8 @@ pub struct Usage {
     /// The oldest first.
     pub own: Vec<PublicKey>,
     pub links: Vec<Link>,
+    /// The last so many of them run, but are not in the file.
+    unlisted: usize,
 }
 
 pub struct Link {
@@ -28,6 +30,7 @@ impl Usage {
     pub fn of(file: &Path, config: &Config) -> Outcome<Usage> {
         let Sources { is_running, status, state, .. } = Sources::of(file)?;
         let mut peers = config.peers.clone();
+        peers.retain(|peer| !validate::is_ourselves(peer, &config.interface));
         state.iter().for_each(|state| state.promotions.apply_to_all(&mut peers));
 
         let running = status.iter().flat_map(|status| &status.peers);
@@ -37,6 +40,7 @@ impl Usage {
         let added = running
             .clone()
             .filter(|it| !listed.contains(&it.fingerprint) && it.suite == Suite::WireGuard);
+        let unlisted = added.clone().count();
         peers.extend(
             added.map(|it| Peer::new(PeerKey::on_demand(it.suite, it.fingerprint, || None))),
         );
@@ -56,7 +60,26 @@ impl Usage {
             Link { peer, key_change: live.and_then(|live| live.key_change) }
         };
         let links = peers.into_iter().map(link).collect();
-        Ok(Usage { is_running, own, links })
+        Ok(Usage { is_running, own, links, unlisted })
+    }
+
+    /// The same, for an edit. That ends in a reload, which must cut nobody off.
+    pub fn before_edit(file: &Path, config: &Config) -> Outcome<Usage> {
+        let usage = Usage::of(file, config)?;
+        let unlisted: Vec<&Link> = usage.links.iter().rev().take(usage.unlisted).collect();
+        if unlisted.is_empty() {
+            return Ok(usage);
+        }
+        let advice = if config.interface.save_config {
+            "`pqwgd restart` saves them"
+        } else {
+            "give each a [Peer] section, or drop them with `pqwgd reload`"
+        };
+        let (file, unlisted) = (Escaped(file.display()), names(&unlisted));
+        Err(format!(
+            "{file} lacks running peers, which a reload would cut off: {unlisted}; {advice}"
+        )
+        .into())
     }
 
     pub fn newest(&self, suite: Suite) -> Option<Fingerprint> {

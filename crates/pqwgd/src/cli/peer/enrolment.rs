@@ -68,7 +68,9 @@ impl<'a> Enrolment<'a> {
         let mut suites =
             suites.filter(|&(place, it)| it != Token::CARRIER || place == 0 || is_in_use(it));
         let first = suites.find(|(_, suite)| suite.is_post_quantum()).map(|(_, suite)| suite);
-        self.args.suite.or(former).or(hub.interface.upgrade_to).or(first).unwrap_or_default()
+        let usual = first.unwrap_or_default();
+        let upgrade = hub.interface.upgrade_to.filter(|&suite| usual.can_move_to(suite));
+        self.args.suite.or(former).or(upgrade).unwrap_or(usual)
     }
 
     /// The hub's public key in `suite`. A hub that has none gets one.

@@ -1,5 +1,6 @@
 //! `peer invite`.
 
+use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, SystemTime};
 
 use pqwg_core::{Invitation, Suite, Token};
@@ -29,6 +30,10 @@ pub fn invite(args: &PeerAddArgs, valid_for: Duration) -> Outcome {
     }
     let Some(mut enrolment) = Enrolment::begin(args)? else { return Ok(()) };
     invitation::check(&enrolment.settings)?;
+    if args.config.metadata()?.mode() & 0o004 != 0 {
+        let cause = "anybody can read it, and could use the token; run `chmod 600` on it";
+        return Err(enrolment.in_file(cause).into());
+    }
     let suite = Some(enrolment.suite()).filter(|it| !it.uses_mceliece()).unwrap_or_default();
     let mut carrier = enrolment.hub_key(suite)?;
     if suite != Token::CARRIER {

@@ -68,6 +68,12 @@ fn only_a_usable_next_key_of_the_peers_own_is_written() {
         assert_eq!(write(&text(updates), edits), (vec![Err(conflict)], text(updates)));
     }
 
+    let hook = format!("on\nPostUp = wg set %i peer {} endpoint hub:1", public(2).fingerprint());
+    for (next, outcome) in [(9, Err(NamedElsewhere)), (2, Ok(()))] {
+        let edits = KeyEdits { peers: vec![next_of(2, public(next), 1)], ..KeyEdits::default() };
+        assert_eq!(write(&text(&hook), edits).0, [outcome]);
+    }
+
     let peers = vec![next_of(2, public(4), 1), next_of(2, public(9), 1)];
     let (outcomes, written) = write(&text("on"), KeyEdits { peers, ..KeyEdits::default() });
     assert_eq!(outcomes, [Err(KeyInUse), Ok(())]);

@@ -276,11 +276,14 @@ impl Explorer {
         let is_content = |side: &Side, other: &Side| {
             let can_be_met =
                 |suite| other.has_fixed_endpoint || newest(&other.own, suite).is_some();
-            let wishes = side.view(&side.keys).wishes();
+            let suite = side.keys.key.suite();
+            let could_upgrade = |to| to != suite && suite.can_move_to(to) && can_be_met(to);
+            let latest = side.own.iter().rfind(|key| key.suite() == suite);
             side.in_force() == side.keys
-                && side.keys.agreed(&side.own).is_none()
+                && side.keys.next_key.is_none()
                 && side.keys.current(&side.own).map(PairName::of) == side.session
-                && !wishes.iter().any(|wish| can_be_met(wish.suite()))
+                && side.session.map(|pair| pair.own) == latest.map(|key| key.fingerprint())
+                && !side.upgrade_to.is_some_and(could_upgrade)
         };
         is_content(a, b)
             && is_content(b, a)

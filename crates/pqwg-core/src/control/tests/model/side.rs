@@ -62,7 +62,7 @@ pub struct Side {
     // On disk.
     pub own: Vec<PublicKey>,
     made: Vec<PublicKey>,
-    upgrade_to: Option<Suite>,
+    pub upgrade_to: Option<Suite>,
     pub keys: PeerKeys,
 
     // In memory.
@@ -109,7 +109,7 @@ impl Side {
         keys.pairs(&self.own).into_iter().map(PairName::of).collect()
     }
 
-    pub fn view<'a>(&'a self, keys: &'a PeerKeys) -> View<'a> {
+    fn view<'a>(&'a self, keys: &'a PeerKeys) -> View<'a> {
         let policy = Policy { key_updates: true, upgrade_to: self.upgrade_to };
         View {
             keys,
