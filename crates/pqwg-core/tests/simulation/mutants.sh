@@ -71,11 +71,11 @@ mutant 'endpoints do not roam' 'did not resume' device/locked.rs \
     'self.state.path.replace(path)' '!(BROKEN && self.state.path.is_some()) && @'
 
 checker=explore
-mutant 'our half is not recorded' 'does not finish' peer_keys.rs \
+mutant 'our half is not recorded' 'old key is accepted' peer_keys.rs \
     'own_key: Some(pair.own)' '@.filter(|_| !BROKEN)'
-mutant 'confirms before it has stored' 'no pair in common' control/succession.rs \
+mutant 'confirms before it has stored' 'does not finish' control/succession.rs \
     'Ok(tag) if view.agreed() == Some(pair.name())' '@ || BROKEN'
-mutant 'goes on from an unstored pair' 'no pair in common' control/succession.rs \
+mutant 'goes on from an unstored pair' 'session was cut' control/succession.rs \
     '!view.is_stored' '@ && !BROKEN'
 mutant 'both sides lead' 'does not finish' peer_keys.rs \
     'self.own < self.theirs' '@ || BROKEN'
@@ -85,11 +85,11 @@ mutant 'takes only its newest key' 'does not finish' control/succession.rs \
     'since(view.own, suite, view.keys.own_key)' '@.rev().take(if BROKEN { 1 } else { 9 })'
 mutant 'a next pair is replaced' 'no pair in common' control/mod.rs \
     'if !has_next' '@ || BROKEN'
-mutant 'pairs are mixed' 'no pair in common' peer_keys.rs \
+mutant 'pairs are mixed' 'old key is accepted' peer_keys.rs \
     '[next].into_iter()' '@.chain(self.current(own).map(|it| (it.0, next.1)).filter(|it| BROKEN && it.0.suite() == it.1.suite()))'
 mutant 'older keys of ours are answered' 'old key is accepted' peer_keys.rs \
     'since(own, theirs.suite(), self.own_key' '@.filter(|_| !BROKEN)'
-mutant 'a key in use is retired' 'session was cut' peer_keys.rs \
+mutant 'a key in use is retired' 'no pair in common' peer_keys.rs \
     'since_current.chain(in_pairs)' '@.filter(|_| !BROKEN)'
 mutant 'a dead next pair is kept' 'does not finish' control/succession.rs \
     'Message::Retired(key) if view.policy.key_updates' '@ && !BROKEN'
