@@ -181,17 +181,17 @@ fn a_peer_that_is_upgraded_ends_the_back_off_though_its_first_word_is_lost() {
 #[test]
 fn a_proof_starts_anew_once_both_sides_have_a_new_preshared_key() {
     for (first, second) in [(A, B), (B, A)] {
-        let mut network = Network::with_key_updates(Suite::WireGuard);
+        let mut network = Network::with_key_updates(Suite::L1MlKem768);
         let set_psk = |network: &mut Network, host| {
             let mut peer = network.link(host).config;
             peer.preshared_key = Some(PresharedKey::from_bytes([1; 32]));
             network.apply(host, Change::new().set_peer(peer));
         };
         set_psk(&mut network, first);
-        network.rotate(B, &key(Suite::WireGuard, 5));
+        network.rotate(B, &key(Suite::L1MlKem768, 5));
         network.run(5.0);
         set_psk(&mut network, second);
         assert!((0..130).all(|_| network.reaches(A, B)));
-        assert_moved(&network, Suite::WireGuard, [A, 5]);
+        assert_moved(&network, Suite::L1MlKem768, [A, 5]);
     }
 }
