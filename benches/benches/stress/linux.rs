@@ -12,8 +12,8 @@ use pqwg_tests::machine;
 use pqwg_tests::rivals::daemons::Daemon;
 use pqwg_tests::{Bridge, Conf, Host, Keys, Process};
 
-const HUB: &str = "192.0.2.1:51820";
-const FLOOD_RATE: u32 = 10_000;
+pub const HUB: &str = "192.0.2.1:51820";
+pub const FLOOD_RATE: u32 = 10_000;
 /// No load outlasts this, whatever goes wrong.
 const LONGEST_LOAD: Duration = Duration::from_secs(30);
 const MIB: f64 = (1 << 20) as f64;
@@ -23,9 +23,12 @@ pub fn main() {
     let mut report = Report::new("stress");
     let version = Daemon::Pqwgd(Suite::default()).provide();
     let mut rows = Rows::default();
-    for (name, run) in
-        [("floods", floods as fn(&mut Rows)), ("overload", overload), ("offline", offline)]
-    {
+    for (name, run) in [
+        ("floods", floods as fn(&mut Rows)),
+        ("handshakes", crate::handshakes::floods),
+        ("overload", overload),
+        ("offline", offline),
+    ] {
         if wanted.is_empty() || wanted.iter().any(|word| word == name) {
             run(&mut rows);
         }
@@ -36,13 +39,13 @@ pub fn main() {
 }
 
 /// A hub with a connected client, a newcomer that has yet to start, and a stranger.
-struct Site {
-    hub: Host,
+pub struct Site {
+    pub hub: Host,
     client: Host,
     newcomer: Host,
-    stranger: Host,
-    hub_keys: Keys,
-    hub_conf: Conf,
+    pub stranger: Host,
+    pub hub_keys: Keys,
+    pub hub_conf: Conf,
     newcomer_conf: Conf,
     daemon: Process,
     _client_daemon: Process,
@@ -50,7 +53,7 @@ struct Site {
 }
 
 impl Site {
-    fn new(suite: Suite) -> Site {
+    pub fn new(suite: Suite) -> Site {
         let bridge = Bridge::new("switch");
         let [hub, client, newcomer, stranger] =
             [(1, "hub"), (2, "client"), (3, "newcomer"), (4, "stranger")].map(|(n, name)| {
@@ -117,12 +120,35 @@ impl Site {
                 .set("Endpoint", format!("{}:51820", Ipv4Addr::from_bits(0xc612_0001 + index)))
                 .set("PersistentKeepalive", keepalive);
         }
+        self.reload(conf);
+    }
+
+    pub fn reload(&self, conf: Conf) {
         self.hub.write_conf("wg0", conf);
         self.hub.run("pqwgd reload wg0");
     }
+
+    /// Measures the hub while `send` is called `rate` times a second.
+    pub fn flood(&self, rows: &mut Rows, name: &str, rate: u32, send: impl FnMut(usize) + Send) {
+        let (calm_before, memory_before) = (self.throughput(3), self.memory());
+        let ((loaded, seconds, memory), rate) = under_load(rate, send, || {
+            // The hub's queue takes a moment to fill.
+            thread::sleep(Duration::from_secs(1));
+            let (first, halfway) = (self.throughput(3), self.memory());
+            let seconds = self.admit_newcomer();
+            let loaded = (first + self.throughput(3)) / 2.0;
+            (loaded, seconds, [memory_before, halfway, self.memory()])
+        });
+        // And as long to empty as a message may wait.
+        thread::sleep(Duration::from_secs(5));
+        rows.load = format!("{name}, {rate:.0} a second");
+        rows.share(loaded, (calm_before + self.throughput(3)) / 2.0);
+        rows.newcomer(seconds);
+        rows.memory(memory);
+    }
 }
 
-fn absent_peer(index: u32) -> Ipv4Addr {
+pub fn absent_peer(index: u32) -> Ipv4Addr {
     Ipv4Addr::from_bits(0x0a01_0001 + index)
 }
 
@@ -190,7 +216,7 @@ fn init_hellos(hub: &Keys) -> Vec<Vec<u8>> {
 }
 
 #[derive(Default)]
-struct Rows {
+pub struct Rows {
     /// Named in its first row only.
     load: String,
     rows: Vec<Vec<String>>,
@@ -219,23 +245,11 @@ fn floods(rows: &mut Rows) {
     for (suite, has_junk) in [(Suite::default(), true), (Suite::Pqwg, false)] {
         let site = Site::new(suite);
         let mut floods = vec![(format!("{suite} InitHellos"), init_hellos(&site.hub_keys))];
-        floods.splice(..0, has_junk.then(|| ("Junk".to_owned(), junk())));
-        let mut calm_before = site.throughput(3);
+        floods.splice(..0, has_junk.then(|| ("junk".to_owned(), junk())));
         for (name, datagrams) in floods {
-            let (socket, memory_before) = (socket(&site.stranger), site.memory());
+            let socket = socket(&site.stranger);
             let send = |index: usize| _ = socket.send_to(&datagrams[index % datagrams.len()], HUB);
-            let ((loaded, seconds, memory), rate) = under_load(FLOOD_RATE, send, || {
-                let (first, halfway) = (site.throughput(3), site.memory());
-                let seconds = site.admit_newcomer();
-                let loaded = (first + site.throughput(3)) / 2.0;
-                (loaded, seconds, [memory_before, halfway, site.memory()])
-            });
-            let calm_after = site.throughput(3);
-            rows.load = format!("{name}, {rate:.0} datagrams a second");
-            rows.share(loaded, (calm_before + calm_after) / 2.0);
-            rows.newcomer(seconds);
-            rows.memory(memory);
-            calm_before = calm_after;
+            site.flood(rows, &format!("Datagrams of {name}"), FLOOD_RATE, send);
         }
     }
 }

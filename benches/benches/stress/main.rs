@@ -1,6 +1,8 @@
 //! A hub on a bad day: floods, an overfull link and absent peers.
 
 #[cfg(target_os = "linux")]
+mod handshakes;
+#[cfg(target_os = "linux")]
 mod linux;
 
 fn main() {

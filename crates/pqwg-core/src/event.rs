@@ -39,7 +39,7 @@ pub enum Event {
         /// On whom.
         peer: Fingerprint,
     },
-    /// An idle peer's session keys were erased.
+    /// A peer has had no handshake for 540 s, and its session keys have been erased.
     #[non_exhaustive]
     Expired {
         /// Whose.

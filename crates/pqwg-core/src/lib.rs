@@ -43,6 +43,7 @@ mod sampler;
 mod schedule;
 mod session;
 mod session_index;
+mod spare;
 mod suite;
 #[cfg(test)]
 mod tests;

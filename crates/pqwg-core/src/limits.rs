@@ -18,7 +18,8 @@ pub const RESPONDER_REKEYS_AFTER: [Duration; 2] = [seconds(135), seconds(150)];
 /// A packet sent later could arrive after the session's death, so it waits for the next session.
 pub const SEND_UNTIL: Duration = seconds(175);
 pub const REJECT_AFTER_TIME: Duration = seconds(180);
-pub const ERASE_KEYS_AFTER: Duration = seconds(540);
+/// When WireGuard erases idle keys. Ours are gone by then, so this is only reported.
+pub const EXPIRE_AFTER: Duration = seconds(540);
 
 /// Data received and not answered for this long draws a keepalive.
 pub const KEEPALIVE_TIMEOUT: Duration = seconds(10);

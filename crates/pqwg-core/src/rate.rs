@@ -12,14 +12,25 @@ pub struct Rate {
 
 impl Rate {
     pub fn allows(&self, full_at: Moment, now: Moment) -> bool {
-        full_at + self.cost <= now + self.cost * self.burst
+        self.allows_at(full_at) <= now
     }
 
+    /// When the bucket holds a token.
+    pub fn allows_at(&self, full_at: Moment) -> Moment {
+        (full_at + self.cost).saturating_sub(self.cost * self.burst)
+    }
+
+    /// Takes a token, if there is one.
     pub fn charge(&self, full_at: &mut Moment, now: Moment) {
-        *full_at = (now.max(*full_at) + self.cost).min(now + self.cost * self.burst);
+        *full_at = (now.max(*full_at) + self.cost).min(now + self.cost * self.burst).max(*full_at);
     }
 
-    pub fn refund(&self, full_at: &mut Moment) {
-        *full_at = full_at.saturating_sub(self.cost);
+    /// Takes `count` tokens, and owes those that the bucket lacks.
+    pub fn borrow(&self, full_at: &mut Moment, count: u32, now: Moment) {
+        *full_at = now.max(*full_at) + self.cost * count;
+    }
+
+    pub fn refund(&self, full_at: &mut Moment, count: u32) {
+        *full_at = full_at.saturating_sub(self.cost * count);
     }
 }

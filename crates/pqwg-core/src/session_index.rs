@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use crate::Suite;
-use crate::admission::Flow;
+use crate::admission::Bill;
 use crate::cookie::CookieKey;
 use crate::crypto::Secret;
 use crate::crypto::symmetric::{Hash, Mac};
@@ -33,7 +33,7 @@ pub struct Answered {
     pub outcome: Outcome,
     pub mac_key: Secret,
     pub our_id_is_greater: bool,
-    pub flow: Flow,
+    pub bill: Bill,
     /// In `wireguard`, the initiator may answer our RespHello with a cookie reply.
     pub cookie_reply: Option<(CookieKey, Mac)>,
 }

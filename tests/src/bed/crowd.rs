@@ -182,7 +182,8 @@ fn generate_on_all_cores(suite: Suite, count: usize) -> Vec<PrivateKey> {
     keys
 }
 
-fn raise_descriptor_limit() {
+/// Lets this process open as many sockets as the system allows.
+pub fn raise_descriptor_limit() {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: both calls touch only the structure that they are given.
     unsafe {

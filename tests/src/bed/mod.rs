@@ -42,7 +42,7 @@ mod wait;
 
 pub use capture::{Capture, Packet};
 pub use conf::{Conf, Keys};
-pub use crowd::Crowd;
+pub use crowd::{Crowd, raise_descriptor_limit};
 pub use daemons::{pqwgd_path, wireguard_go_path};
 pub use host::Host;
 pub use network::{Bridge, connect};

@@ -2,14 +2,16 @@
 //! and a fair queue. All of it is bounded, and none of it knows any peer.
 
 mod queue;
+mod ranking;
 mod reassembly;
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-pub use queue::{Flow, Waiting};
+pub use queue::{Bill, Waiting};
 pub use reassembly::Assembly;
 
-use self::{queue::FairQueue, reassembly::Pool};
+use self::queue::{FairQueue, Flow};
+use self::reassembly::Pool;
 use crate::cookie::CookieIssuer;
 use crate::counters::AtomicCounters;
 use crate::limits::LOAD_LINGERS;
@@ -17,16 +19,23 @@ use crate::time::{Moment, earliest};
 use crate::wire::{Part, Sid};
 use crate::{Fingerprint, Path};
 
-/// The unit of fairness: an IPv4 address, or an IPv6 /64.
+/// One sender: an IPv4 address, or an IPv6 /64.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 struct Origin(IpAddr);
 
-impl From<SocketAddr> for Origin {
-    fn from(source: SocketAddr) -> Origin {
-        Origin(match source.ip().to_canonical() {
-            IpAddr::V6(v6) => (v6 & Ipv6Addr::from(u128::MAX << 64)).into(),
+impl Origin {
+    /// Keeps this many bits of an IPv6 address.
+    fn within(self, bits: u32) -> Origin {
+        Origin(match self.0 {
+            IpAddr::V6(v6) => (v6 & Ipv6Addr::from(!(u128::MAX >> bits))).into(),
             v4 => v4,
         })
+    }
+}
+
+impl From<SocketAddr> for Origin {
+    fn from(source: SocketAddr) -> Origin {
+        Origin(source.ip().to_canonical()).within(64)
     }
 }
 
@@ -73,9 +82,14 @@ impl Admission {
         self.queue.pop(under_load, now, counters)
     }
 
-    /// The work done for one of `flow`'s messages led to a session. True if others wait.
-    pub fn refund(&mut self, flow: Flow) -> bool {
-        self.queue.refund(flow)
+    /// Serving a message takes the loading of a large key too.
+    pub fn charge_key_load(&mut self, bill: &mut Bill, now: Moment) {
+        self.queue.charge_key_load(bill, now);
+    }
+
+    /// The work done for a message led to a session. True if others wait.
+    pub fn refund(&mut self, bill: Bill, now: Moment) -> bool {
+        self.queue.refund(bill, now)
     }
 
     /// Frees what has waited too long. True if the queue should be served again.

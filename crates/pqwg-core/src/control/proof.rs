@@ -89,7 +89,10 @@ impl Prover for Handshakes<'_> {
         let [e_r, encaps, r_r] = [(); 3].map(|()| (self.random)());
         self.with_keys(pair, |keys| {
             let introduced = Introduced::read(keys.local, Purpose::Proof, init_hello).ok();
-            let checked = introduced.filter(|it| it.id_i == keys.remote.id)?.check(keys).ok()?;
+            let checked = introduced
+                .filter(|it| it.id_i == keys.remote.id)?
+                .check(keys.local, keys.static_dh, keys.preshared_key)
+                .ok()?;
             let to_initiator = keys
                 .suite()
                 .row()

@@ -2,7 +2,7 @@
 
 use zeroize::Zeroizing;
 
-use super::{Secret, symmetric::xor_key_stream};
+use super::{Secret, symmetric::kdf1, symmetric::xor_key_stream};
 
 /// Every draw replaces the key, so a stolen state reveals nothing that was drawn before.
 pub struct Random {
@@ -15,6 +15,15 @@ impl Random {
         let mut key = Box::<Secret>::default();
         key.copy_from_slice(seed);
         Random { key }
+    }
+
+    pub fn reseed(&mut self, fresh: &Secret) {
+        self.key.iter_mut().zip(fresh.iter()).for_each(|(byte, fresh)| *byte ^= fresh);
+    }
+
+    /// A generator for one purpose. Two copies of one state agree only if `context` does too.
+    pub fn fork(&mut self, context: &[&[u8]]) -> Random {
+        Random::new(&kdf1(&self.draw(), context))
     }
 
     pub fn draw<const N: usize>(&mut self) -> Zeroizing<[u8; N]> {

@@ -243,7 +243,9 @@ impl Edit<'_> {
             // A proof that is under way is bound to the old one.
             locked.state.channel.iter_mut().for_each(|channel| channel.clear());
             has_new_keys = true;
-            locked.restart_pending_handshake();
+            if locked.void_handshakes() {
+                locked.restart_handshake();
+            }
         }
         if let Some(endpoint) = config.endpoint {
             locked.set_endpoint(endpoint);

@@ -85,8 +85,14 @@ impl Device {
             Some(Enrolment::Hub(key)) => vec![key.clone()],
             _ => keyring.local.iter().map(|local| local.private.clone()).collect(),
         };
+        let heard = if let Input::Received(message) = &input {
+            message.encode()
+        } else {
+            Default::default()
+        };
+        let mut coins = self.coins(&[snapshot.pair.theirs.as_bytes(), &heard]);
         let (link, mut random) =
-            ((snapshot.pair, snapshot.preshared_key.as_ref()), || self.random());
+            ((snapshot.pair, snapshot.preshared_key.as_ref()), || coins.draw());
         let prover = &mut Handshakes::new(private_keys, link, &mut random);
 
         match snapshot.enrolment.as_deref() {

@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::work::{Credentials, Job};
+use super::inputs::Credentials;
+use super::work::Job;
 use super::{Device, locked::LockedPeer};
-use crate::handshake::{InitHello, Initiator, Refused, Role};
+use crate::handshake::{InitHello, Initiator, Refused, Remote, Role};
 use crate::keyring::LocalKey;
 use crate::limits::{MAX_JITTER_MILLIS, REKEY_AFTER_TIME, REKEY_ATTEMPT_TIME, REKEY_TIMEOUT};
 use crate::peer::{Attempt, InitConfResends, Next, PairingId, Peer, Reply};
@@ -30,23 +31,23 @@ impl Device {
     /// Makes and sends one InitHello.
     pub(super) fn initiate(&self, peer: &Arc<Peer>, now: Now, out: &mut Output) {
         let Some(pairing) = self.lock(peer, now, out).begin_try() else { return };
-        let started = self.credentials(peer, pairing).and_then(|credentials| {
-            let (ephemeral, to_responder) =
-                (self.ephemeral(credentials.suite()), self.encapsulation(peer, &credentials));
+        let started = self.credentials(peer, pairing, || {}).and_then(|credentials| {
+            let remote = self.remote(&credentials.key, || {})?;
             let timestamp = self.stamper.lock().next(now.wall);
-            Ok((
-                Initiator::start(&credentials.pair(), ephemeral, to_responder, timestamp)?,
-                credentials,
-            ))
+            let coins = &mut self.coins(&[&remote.id, &timestamp.0]);
+            let ephemeral = self.ephemeral(&credentials.key, coins, now);
+            let to_responder = self.encapsulation((peer, &credentials, &remote), coins, now);
+            let pair = credentials.pair(&remote);
+            Ok((Initiator::start(&pair, ephemeral, to_responder, timestamp)?, credentials, remote))
         });
 
         let mut locked = self.lock(peer, now, out);
         match started {
-            Ok(((initiator, hello), credentials)) => {
+            Ok(((initiator, hello), credentials, remote)) => {
                 if credentials.pairing_in(&mut locked.state).is_some()
                     && locked.state.retries.ends.is_some()
                 {
-                    locked.send_init_hello(initiator, hello, &credentials);
+                    locked.send_init_hello(initiator, hello, &credentials, &remote);
                 }
             }
             // The keys changed while this try was being made.
@@ -175,8 +176,9 @@ impl LockedPeer<'_> {
         initiator: Box<Initiator>,
         hello: InitHello,
         credentials: &Credentials,
+        remote: &Remote,
     ) {
-        let (suite, remote) = (credentials.suite(), &credentials.remote);
+        let suite = credentials.suite();
         let mut index = self.device.session_index.write();
         let sid = self.device.unused_sid(&index);
         index.insert(sid, Slot::Attempt(self.peer.clone()));
@@ -196,6 +198,7 @@ impl LockedPeer<'_> {
             sid,
             datagrams,
             resent_with_cookie: false,
+            has_reply: false,
             cookie_key: remote.cookie_key,
             mac_key: Box::new(hello.mac_key),
             resp_hellos: Vec::new(),
@@ -214,6 +217,7 @@ impl LockedPeer<'_> {
         part: &Part,
         path: Path,
     ) -> Result<(), DropCause> {
+        let is_from_endpoint = self.state.path.is_some_and(|ours| ours.remote == path.remote);
         let attempt = self.state.retries.attempt(sid_i).ok_or(DropCause::UnknownSession)?;
         if part.suite != attempt.suite {
             return Err(DropCause::WrongSuite);
@@ -224,10 +228,15 @@ impl LockedPeer<'_> {
         if attempt.initiator.is_none() && part.suite.is_post_quantum() {
             return Err(DropCause::Duplicate);
         }
-        if attempt.unread.len() == MAX_UNREAD_REPLIES {
+        // In `wireguard`, whoever has seen our InitHello and knows our public key can get this far.
+        if attempt.unread.len() == MAX_UNREAD_REPLIES
+            || attempt.has_reply
+                && !self.device.work.lock().admit_further_reply(is_from_endpoint, self.now)
+        {
             return Err(DropCause::Overloaded);
         }
         if let Some(body) = attempt.collect(sid_r, part) {
+            attempt.has_reply = true;
             attempt.unread.push_back(Reply { body, sid_r, path, received: self.now });
             self.read_next_reply(sid_i);
         }

@@ -7,11 +7,11 @@ use std::time::Duration;
 use parking_lot::MutexGuard;
 
 use super::Device;
-use crate::limits::UNANSWERED_TIMEOUT;
+use crate::limits::{REJECT_AFTER_TIME, UNANSWERED_TIMEOUT};
 use crate::peer::{Peer, PeerState, UnconfirmedCalls};
 use crate::session::Session;
 use crate::session_index::Slot;
-use crate::time::Moment;
+use crate::time::{Moment, earliest};
 use crate::{DropCause, Event, Failure, Now, Outcome, Output, Path, Suite};
 
 /// Dropping it reschedules the peer, so no change to a timer can be forgotten.
@@ -98,14 +98,7 @@ impl LockedPeer<'_> {
         let pairing = session.pairing;
         let is_another_pair =
             self.state.sessions.last().is_some_and(|last| last.pairing != pairing);
-        let mut index = self.device.session_index.write();
-        if self.state.sessions.is_full() {
-            index.remove(self.state.sessions.remove(0).local_sid);
-        }
-        index.insert(session.local_sid, Slot::Session(self.peer.clone(), session.clone()));
-        drop(index);
-
-        self.state.sessions.push(session);
+        self.add_session(session, 0);
         self.state.rekey_after = rekey_after;
         self.state.last_handshake = Some(self.clocks.wall);
         self.state.unconfirmed = None;
@@ -163,12 +156,33 @@ impl LockedPeer<'_> {
         self.report(Event::HandshakeFailed { peer: self.state.fingerprint(), reason });
     }
 
-    pub fn erase_sessions(&mut self) {
+    /// Lists a session before the last `newer` ones, in place of the first if there is no room.
+    pub fn add_session(&mut self, session: Arc<Session>, newer: usize) {
         let mut index = self.device.session_index.write();
-        self.state.sessions.drain(..).for_each(|session| index.remove(session.local_sid));
-        self.state.timers.init_conf = None;
-        if let Some(channel) = &mut self.state.channel {
-            channel.clear();
+        let PeerState { sessions, timers, .. } = &mut *self.state;
+        if sessions.is_full() {
+            index.remove(sessions.remove(0).local_sid);
+        }
+        index.insert(session.local_sid, Slot::Session(self.peer.clone(), session.clone()));
+        timers.erase_keys = earliest([timers.erase_keys, Some(session.born + REJECT_AFTER_TIME)]);
+        sessions.insert(sessions.len() - newer, session);
+    }
+
+    /// We send on the last, so no session of a pair that it has replaced may outlive it.
+    pub fn erase_sessions_unless(&mut self, is_kept: impl Fn(&Session) -> bool) {
+        let PeerState { sessions, timers, channel, .. } = &mut *self.state;
+        let ending = sessions.last().filter(|last| !is_kept(last)).map(|last| last.pairing);
+        sessions.retain(|session| {
+            let stays = is_kept(session) && ending.is_none_or(|pairing| pairing == session.pairing);
+            if !stays {
+                self.device.session_index.write().remove(session.local_sid);
+            }
+            stays
+        });
+        timers.erase_keys = sessions.iter().map(|session| session.born + REJECT_AFTER_TIME).min();
+        if sessions.is_empty() {
+            timers.init_conf = None;
+            channel.iter_mut().for_each(|channel| channel.clear());
         }
     }
 

@@ -5,6 +5,7 @@
 //! | `seal`, `open` | the packet path, out and in |
 //! | `initiate`, `respond` | the two roles of the handshake |
 //! | `work` | the public-key work that they queue |
+//! | `inputs` | its long-term keys, and the values that are made ahead of time |
 //! | `locked` | what both roles do to a peer |
 //! | `pairings` | which of our keys go with which of a peer's |
 //! | `control`, `key_updates` | control messages, and what they ask of the caller |
@@ -23,6 +24,7 @@ mod drops;
 #[cfg(any(fuzzing, test))]
 pub mod fuzzing;
 mod initiate;
+mod inputs;
 mod key_updates;
 mod locked;
 mod open;
@@ -51,7 +53,7 @@ use self::work::Work;
 use crate::Fingerprint;
 use crate::admission::Admission;
 use crate::counters::AtomicCounters;
-use crate::crypto::{random::Random, with_stack_wiped};
+use crate::crypto::{Secret, random::Random, with_stack_wiped};
 use crate::keyring::Keyring;
 use crate::peer::{HeldBudget, Peer};
 use crate::routes::Routes;
@@ -88,6 +90,7 @@ pub struct Device {
     unsaved: Mutex<BTreeMap<u64, Arc<Peer>>>,
     /// Used only where the stack is wiped afterwards: one old state yields every key drawn since.
     random: Mutex<Random>,
+    entropy: Option<fn(&mut [u8; 32])>,
     /// For the packet path, whose stack is not wiped.
     cookie_random: Mutex<Random>,
     mtu: AtomicUsize,
@@ -121,8 +124,9 @@ impl Tables {
 impl Device {
     /// A device with no keys and no peers. [`apply`](Self::apply) gives it both.
     ///
-    /// All its randomness comes from `seed`. Take that from the system's secure random source,
-    /// anew for each device and after any `fork`. Wipe your copy: it yields every ephemeral key.
+    /// Unless you [give it more](Self::with_entropy), all its randomness comes from `seed`. Take that
+    /// from the system's secure random source, anew for each device and after any `fork`. Wipe your
+    /// copy: it yields every ephemeral key.
     pub fn new(mut seed: [u8; 32]) -> Device {
         let (cookie_random, random) = with_stack_wiped(|| {
             let mut random = Random::new(&seed);
@@ -138,6 +142,7 @@ impl Device {
             stamper: Mutex::default(),
             unsaved: Mutex::default(),
             random: Mutex::new(random),
+            entropy: None,
             cookie_random: Mutex::new(cookie_random),
             mtu: AtomicUsize::new(DEFAULT_MTU),
             held: HeldBudget::default(),
@@ -145,6 +150,29 @@ impl Device {
             refusals: Sampler::default(),
             packet_drops: Sampler::default(),
         }
+    }
+
+    /// Has each handshake mix in what `fill` writes, which should be the system's secure random
+    /// bytes. Then a stolen or cloned generator, as in a virtual machine's snapshot, decides no key.
+    ///
+    /// ```
+    /// # let seed = [0; 32];
+    /// # fn getrandom(_: &mut [u8]) {}
+    /// let device = pqwg_core::Device::new(seed).with_entropy(|bytes| getrandom(bytes));
+    /// ```
+    #[must_use]
+    pub fn with_entropy(mut self, fill: fn(&mut [u8; 32])) -> Device {
+        self.entropy = Some(fill);
+        self
+    }
+
+    /// The random inputs of one handshake. `context` names its recipient, and what it answers.
+    fn coins(&self, context: &[&[u8]]) -> Random {
+        let mut fresh = Secret::default();
+        self.entropy.inspect(|fill| fill(&mut fresh));
+        let mut random = self.random.lock();
+        random.reseed(&fresh);
+        random.fork(context)
     }
 
     fn random<const N: usize>(&self) -> Zeroizing<[u8; N]> {

@@ -7,7 +7,7 @@ use crate::DropCause;
 use crate::peer::{Pairing, PairingId, Timers};
 use crate::peer_keys::PairName;
 use crate::session::Session;
-use crate::session_index::{Answered, Slot};
+use crate::session_index::Answered;
 use crate::time::Timestamp;
 
 impl LockedPeer<'_> {
@@ -80,13 +80,7 @@ impl LockedPeer<'_> {
         {
             return Err(DropCause::WrongKeyPair);
         }
-        let mut index = self.device.session_index.write();
-        if self.state.sessions.is_full() {
-            index.remove(self.state.sessions.remove(0).local_sid);
-        }
-        index.insert(session.local_sid, Slot::Session(self.peer.clone(), session.clone()));
-        let before_last = self.state.sessions.len() - 1;
-        self.state.sessions.insert(before_last, session.clone());
+        self.add_session(session.clone(), 1);
         Ok(session)
     }
 
@@ -145,22 +139,28 @@ impl LockedPeer<'_> {
 
     /// Ends its sessions, and calls again if it was being called or is to be kept alive.
     fn start_over(&mut self) {
-        let was_retrying = self.state.retries.is_retrying();
-        self.erase_sessions();
-        self.end_retries();
+        self.erase_sessions_unless(|_| false);
+        let was_retrying = self.void_handshakes();
         let state = &mut *self.state;
         for pairing in &mut state.pairings {
             (pairing.static_dh, pairing.spare) = (None, None);
-            if let Some(sid) = pairing.answered.take() {
-                self.device.session_index.write().remove_answered(sid, self.peer);
-            }
         }
-        state.epoch += 1;
         (state.timers, state.failure) = (Timers::default(), None);
         state.unconfirmed = None;
         if !state.is_closed && (was_retrying || state.persistent_keepalive.is_some()) {
             self.anything_sent();
             self.restart_handshake();
         }
+    }
+
+    /// No handshake that has begun, in either role, will make a session. True if we were calling.
+    pub fn void_handshakes(&mut self) -> bool {
+        let was_retrying = self.state.retries.is_retrying();
+        self.end_retries();
+        for sid in self.state.pairings.iter_mut().filter_map(|pairing| pairing.answered.take()) {
+            self.device.session_index.write().remove_answered(sid, self.peer);
+        }
+        self.state.epoch += 1;
+        was_retrying
     }
 }

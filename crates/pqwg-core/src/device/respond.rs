@@ -2,20 +2,25 @@
 //! changes before `confirm`, but for the hints in its status.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::work::Credentials;
+use super::inputs::Credentials;
 use super::{Device, locked::LockedPeer};
-use crate::admission::Waiting;
+use crate::admission::{Bill, Waiting};
 use crate::crypto::symmetric::equal;
 use crate::handshake::{Checked, Introduced, Purpose, ResponderCoins, Role};
 use crate::limits::{REJECT_AFTER_TIME, REKEY_TIMEOUT, RESPONDER_REKEYS_AFTER};
 use crate::peer::{Next, Pairing, PairingId, Peer};
 use crate::peer_keys::PairName;
+use crate::rate::Rate;
 use crate::session::Session;
 use crate::session_index::{Answered, Slot};
 use crate::time::Timestamp;
 use crate::wire::{self, CookieReply, Hello, INIT_CONF_LEN, InitConf, Macs, Part, Sid};
 use crate::{DropCause, Fingerprint, Now, Outcome, Output, Path, Suite};
+
+/// For one peer's confirmed handshakes: 100 a second, after a burst of 128. Only the peer can spend it.
+const PER_PEER: Rate = Rate { cost: Duration::from_millis(10), burst: 128 };
 
 impl Device {
     /// The cheap checks on one datagram of an InitHello. What passes them waits for `respond`.
@@ -89,23 +94,27 @@ impl Device {
         let peer = self.tables.read().holder_of(named).cloned().ok_or(DropCause::UnknownPeer)?;
         let pair = PairName { own: hello.recipient, theirs: named };
         let pairing = self.lock(&peer, now, out).find_pairing(pair, hello.suite)?;
-        let answered = self.credentials(&peer, pairing).and_then(|credentials| {
-            let checked = introduced.check(&credentials.pair())?;
-            self.answer(hello, checked, &peer, &credentials, now, out)
+        let mut bill = hello.bill();
+        let on_load = || self.admission.lock().charge_key_load(&mut bill, now.monotonic);
+        let answered = self.credentials(&peer, pairing, on_load).and_then(|credentials| {
+            let Credentials { static_dh, preshared_key, .. } = &credentials;
+            let checked =
+                introduced.check(local.identity(), static_dh.as_ref(), preshared_key.as_ref())?;
+            self.answer((hello, bill), checked, &peer, &credentials, now, out)
         });
         answered.inspect_err(|&cause| self.lock(&peer, now, out).note_refusal(cause))
     }
 
     fn answer(
         &self,
-        hello: &Waiting,
+        (hello, mut bill): (&Waiting, Bill),
         checked: Checked,
         peer: &Arc<Peer>,
         credentials: &Credentials,
         now: Now,
         out: &mut Output,
     ) -> Result<(), DropCause> {
-        let (suite, remote) = (hello.suite, &credentials.remote);
+        let suite = hello.suite;
         let (timestamp, transcript_hash, mac_key) =
             (checked.timestamp, checked.transcript_hash(), checked.mac_key.clone());
         // Checked here to spare the work, and again below where it cannot race.
@@ -115,10 +124,18 @@ impl Device {
             return Err(DropCause::Duplicate);
         }
 
-        let coins = ResponderCoins { e_r: self.random(), encaps: self.random() };
+        if !PER_PEER.allows(peer.state.lock().handshake_bucket, now.monotonic) {
+            return Err(DropCause::Overloaded);
+        }
+
+        let on_load = || self.admission.lock().charge_key_load(&mut bill, now.monotonic);
+        let remote = &*self.remote(&credentials.key, on_load)?;
+        let random = &mut self.coins(&[&remote.id, &transcript_hash]);
+        let coins = ResponderCoins { e_r: random.draw(), encaps: random.draw() };
+        let to_initiator = suite.row().to_initiator;
         let to_initiator =
-            suite.row().to_initiator.and_then(|_| self.encapsulation(peer, credentials));
-        let (body, outcome) = checked.respond(&credentials.pair(), coins, to_initiator)?;
+            to_initiator.and_then(|_| self.encapsulation((peer, credentials, remote), random, now));
+        let (body, outcome) = checked.respond(&credentials.pair(remote), coins, to_initiator)?;
 
         let mut locked = self.lock(peer, now, out);
         locked.check_current(made_in, timestamp)?;
@@ -141,7 +158,7 @@ impl Device {
             outcome,
             mac_key,
             our_id_is_greater: *credentials.local.identity().public.id() > remote.id,
-            flow: hello.flow,
+            bill,
             cookie_reply: (!suite.is_post_quantum())
                 .then(|| (remote.cookie_key, Macs::of_first(&datagrams).mac1())),
         };
@@ -306,7 +323,10 @@ impl LockedPeer<'_> {
         // Our own attempts stay answerable, but no more are needed.
         (self.state.retries.next, self.state.retries.awaits_reply) = (Next::Never, false);
         self.send_held();
-        if self.device.admission.lock().refund(answered.flow) {
+        // Those that were answered at once may be more than its rate, and are not given back.
+        let is_within_rate = PER_PEER.allows(self.state.handshake_bucket, self.now);
+        PER_PEER.charge(&mut self.state.handshake_bucket, self.now);
+        if is_within_rate && self.device.admission.lock().refund(answered.bill, self.now) {
             self.out.request_handshake();
         }
         Ok(session)

@@ -62,7 +62,9 @@ impl LockedPeer<'_> {
         let fires = |timer: &mut Option<Moment>| timer.take_if(|at| *at <= now).is_some();
 
         if fires(&mut self.state.timers.erase_keys) {
-            self.erase_sessions();
+            self.erase_sessions_unless(|session| session.is_alive(now));
+        }
+        if fires(&mut self.state.timers.expiry) {
             self.report(Event::Expired { peer: self.state.fingerprint() });
         }
         self.run_retry_timers();

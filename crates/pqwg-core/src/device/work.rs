@@ -1,21 +1,31 @@
-//! Public-key work: its queues, its inputs, and what is made ahead of time.
+//! The queues of public-key work.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
+use super::inputs::Ahead;
 use super::{Device, initiate::Answer};
 use crate::background::BackgroundLine;
-use crate::crypto::kem::Encapsulation;
-use crate::crypto::{Secret, with_stack_wiped};
-use crate::handshake::{Ephemeral, Pair, Purpose, Remote, dh};
+use crate::crypto::with_stack_wiped;
 use crate::key_cache::KeyCache;
-use crate::keyring::LocalKey;
-use crate::peer::{Pairing, PairingId, Peer, PeerState};
-use crate::suite::SUITE_COUNT;
-use crate::{DropCause, Now, Outcome, Output, PeerKey, PresharedKey, Suite};
+use crate::peer::Peer;
+use crate::rate::Rate;
+use crate::time::Moment;
+use crate::{DropCause, Now, Outcome, Output, Suite};
 
-/// A busy device has no idle time, so longer lists would only grow stale.
-const MAX_PREPARATIONS: usize = 16;
+/// For RespHellos that follow another to the same attempt: 250 a second, after a burst of 64.
+const FURTHER_REPLIES: Rate = Rate { cost: Duration::from_millis(4), burst: 64 };
+
+/// Does one piece of a queue's work, if it has any.
+type Serve = fn(&Device, Now, &mut Output) -> Option<()>;
+const QUEUES: [Serve; 5] = [
+    Device::serve_answer,
+    Device::serve_initiation,
+    Device::serve_init_hello,
+    Device::serve_background,
+    Device::serve_control,
+];
 
 /// Each attempt queues each of these at most once, which bounds the queues.
 pub(super) enum Job {
@@ -25,66 +35,29 @@ pub(super) enum Job {
     Control(Arc<Peer>),
 }
 
-enum Preparation {
-    Ephemeral(Suite),
-    Encapsulation(Arc<Peer>, PairingId),
-}
-
 #[derive(Default)]
 pub(super) struct Work {
+    /// The place in `QUEUES` of the one whose turn it is, so that no flood of one starves another.
+    turn: usize,
     answers: VecDeque<(Arc<Peer>, Box<Answer>)>,
+    /// For replies from elsewhere, and from the address that we dialled.
+    reply_buckets: [Moment; 2],
     initiations: VecDeque<Arc<Peer>>,
-    initiations_go_first: bool,
     control_steps: VecDeque<Arc<Peer>>,
     pub background: BackgroundLine<Arc<Peer>>,
-    preparations: VecDeque<Preparation>,
-    spare_ephemerals: [Option<Ephemeral>; SUITE_COUNT],
+    pub ahead: Ahead,
     pub keys: KeyCache,
 }
 
 impl Work {
-    /// Our handshakes take turns with InitHellos, so that a stream of those cannot starve them.
-    fn initiation_whose_turn_it_is(&mut self) -> Option<Arc<Peer>> {
-        self.initiations_go_first ^= true;
-        self.initiations.pop_front_if(|_| self.initiations_go_first)
-    }
-
-    fn wish_for(&mut self, preparation: Preparation) {
-        if self.preparations.len() < MAX_PREPARATIONS {
-            self.preparations.push_back(preparation);
+    /// An honest responder sends one RespHello, so any more are charged. False if none may be read.
+    pub fn admit_further_reply(&mut self, is_from_endpoint: bool, now: Moment) -> bool {
+        let bucket = &mut self.reply_buckets[usize::from(is_from_endpoint)];
+        let is_allowed = FURTHER_REPLIES.allows(*bucket, now);
+        if is_allowed {
+            FURTHER_REPLIES.charge(bucket, now);
         }
-    }
-}
-
-/// A snapshot of the keys that a handshake with one peer needs.
-pub(super) struct Credentials {
-    pub epoch: u64,
-    pub pairing: PairingId,
-    pub local: Arc<LocalKey>,
-    pub remote: Arc<Remote>,
-    static_dh: Option<Secret>,
-    preshared_key: Option<PresharedKey>,
-}
-
-impl Credentials {
-    pub fn suite(&self) -> Suite {
-        self.local.private.suite()
-    }
-
-    /// The pairing of which this is a snapshot, unless the keys have changed since.
-    pub fn pairing_in<'a>(&self, state: &'a mut PeerState) -> Option<&'a mut Pairing> {
-        let is_current = state.epoch == self.epoch;
-        state.pairing(self.pairing).filter(|_| is_current)
-    }
-
-    pub fn pair(&self) -> Pair<'_> {
-        Pair {
-            purpose: Purpose::Session,
-            local: self.local.identity(),
-            remote: &self.remote,
-            static_dh: self.static_dh.as_ref(),
-            preshared_key: self.preshared_key.as_ref(),
-        }
+        is_allowed
     }
 }
 
@@ -95,72 +68,46 @@ impl Device {
     /// packet. A simple loop calls this until it is false after every other call. A fast one
     /// leaves it to other threads, and wakes them when [`Output::wants_handshake`].
     pub fn run_handshake(&self, now: Now, out: &mut Output) -> bool {
-        // Work that completes a session comes first.
-        let answer = self.work.lock().answers.pop_front();
-        if let Some((peer, answer)) = answer {
-            with_stack_wiped(|| self.finish(&peer, *answer, now, out));
-            return true;
-        }
-        let initiate = |peer| with_stack_wiped(|| self.initiate(&peer, now, out));
-        let peer = self.work.lock().initiation_whose_turn_it_is();
-        if peer.map(initiate).is_some() {
-            return true;
-        }
+        let first = self.work.lock().turn;
+        let mut turns = (first..first + QUEUES.len()).map(|turn| turn % QUEUES.len());
+        let served = turns.find(|&turn| QUEUES[turn](self, now, out).is_some());
+        served.inspect(|turn| self.work.lock().turn = turn + 1).is_some()
+    }
 
+    fn serve_answer(&self, now: Now, out: &mut Output) -> Option<()> {
+        let (peer, answer) = self.work.lock().answers.pop_front()?;
+        with_stack_wiped(|| self.finish(&peer, *answer, now, out));
+        Some(())
+    }
+
+    fn serve_initiation(&self, now: Now, out: &mut Output) -> Option<()> {
+        let peer = self.work.lock().initiations.pop_front()?;
+        with_stack_wiped(|| self.initiate(&peer, now, out));
+        Some(())
+    }
+
+    fn serve_init_hello(&self, now: Now, out: &mut Output) -> Option<()> {
         let mut admission = self.admission.lock();
         let (hello, deadline) =
             (admission.next(now.monotonic, &self.counters), admission.deadline());
         drop(admission);
         self.wake_by(deadline, out);
-        if let Some(hello) = hello {
-            with_stack_wiped(|| self.respond(&hello, now, out));
-            return true;
-        }
-
-        let peer = self.work.lock().initiations.pop_front();
-        let peer = peer.or_else(|| self.next_background_initiation(now, out));
-        if peer.map(|peer| with_stack_wiped(|| self.initiate(&peer, now, out))).is_some() {
-            return true;
-        }
-        let peer = self.work.lock().control_steps.pop_front();
-        peer.map(|peer| with_stack_wiped(|| self.step_control(&peer, now, out))).is_some()
+        hello.map(|hello| with_stack_wiped(|| self.respond(&hello, now, out)))
     }
 
-    fn next_background_initiation(&self, now: Now, out: &mut Output) -> Option<Arc<Peer>> {
+    fn serve_background(&self, now: Now, out: &mut Output) -> Option<()> {
         let next = || self.work.lock().background.pop(now.monotonic);
         let peer =
             std::iter::from_fn(next).find(|peer| self.lock(peer, now, out).take_background_turn());
         let deadline = self.work.lock().background.deadline();
         self.wake_by(deadline, out);
-        peer
+        peer.map(|peer| with_stack_wiped(|| self.initiate(&peer, now, out)))
     }
 
-    /// Makes one value that a later handshake will use once. False if none is wanted.
-    ///
-    /// This is optional, and moves work without adding to it. Call it when idle, after sending
-    /// what [`run_handshake`](Self::run_handshake) gave, and the next handshake is quicker.
-    pub fn prepare(&self) -> bool {
-        let preparation = self.work.lock().preparations.pop_front();
-        let Some(preparation) = preparation else { return false };
-        with_stack_wiped(|| match preparation {
-            Preparation::Ephemeral(suite) => {
-                if self.work.lock().spare_ephemerals[suite as usize].is_none() {
-                    let spare = self.new_ephemeral(suite);
-                    self.work.lock().spare_ephemerals[suite as usize] = Some(spare);
-                }
-            }
-            Preparation::Encapsulation(peer, pairing) => {
-                let wanted =
-                    peer.state.lock().pairing(pairing).is_some_and(|it| it.spare.is_none());
-                if wanted && let Ok(credentials) = self.credentials(&peer, pairing) {
-                    let spare = self.new_encapsulation(&credentials);
-                    if let Some(pairing) = credentials.pairing_in(&mut peer.state.lock()) {
-                        pairing.spare = spare;
-                    }
-                }
-            }
-        });
-        true
+    fn serve_control(&self, now: Now, out: &mut Output) -> Option<()> {
+        let peer = self.work.lock().control_steps.pop_front()?;
+        with_stack_wiped(|| self.step_control(&peer, now, out));
+        Some(())
     }
 
     pub(super) fn queue(&self, job: Job, out: &mut Output) {
@@ -180,82 +127,5 @@ impl Device {
     pub(super) fn refuse(&self, suite: Suite, cause: DropCause) {
         self.counters.dropped(cause, 1);
         self.counters.handshake(suite, Outcome::Refused);
-    }
-
-    pub(super) fn credentials(
-        &self,
-        peer: &Peer,
-        pairing: PairingId,
-    ) -> Result<Credentials, DropCause> {
-        let mut state = peer.state.lock();
-        if state.is_closed {
-            return Err(if state.keys.is_some() {
-                DropCause::Disabled
-            } else {
-                DropCause::UnknownPeer
-            });
-        }
-        let (epoch, preshared_key) = (state.epoch, state.preshared_key.clone());
-        let listed = state.pairing(pairing).ok_or(DropCause::WrongKeyPair)?;
-        let (local, key, static_dh) =
-            (listed.local.clone(), listed.remote.clone(), listed.static_dh.clone());
-        drop(state);
-
-        let remote = self.remote(&key).ok_or(DropCause::KeyUnavailable)?;
-        let mut credentials =
-            Credentials { epoch, pairing, local, remote, static_dh, preshared_key };
-        if let (None, Some(ours), Some(theirs)) = (
-            &credentials.static_dh,
-            &credentials.local.identity().x25519,
-            &credentials.remote.x25519,
-        ) {
-            credentials.static_dh = Some(dh(ours, theirs)?);
-            if let Some(pairing) = credentials.pairing_in(&mut peer.state.lock()) {
-                pairing.static_dh.clone_from(&credentials.static_dh);
-            }
-        }
-        Ok(credentials)
-    }
-
-    fn remote(&self, key: &PeerKey) -> Option<Arc<Remote>> {
-        let cached = self.work.lock().keys.get(key);
-        cached.or_else(|| {
-            let remote = Arc::new(Remote::new(&key.load()?)?);
-            self.work.lock().keys.insert(key, remote.clone());
-            Some(remote)
-        })
-    }
-
-    /// Ephemeral keys that nothing else will use.
-    pub(super) fn ephemeral(&self, suite: Suite) -> Ephemeral {
-        let mut work = self.work.lock();
-        work.wish_for(Preparation::Ephemeral(suite));
-        let spare = work.spare_ephemerals[suite as usize].take();
-        drop(work);
-        spare.unwrap_or_else(|| self.new_ephemeral(suite))
-    }
-
-    /// An encapsulation to the peer's static key, if it has one, that nothing else will use.
-    pub(super) fn encapsulation(
-        &self,
-        peer: &Arc<Peer>,
-        credentials: &Credentials,
-    ) -> Option<Encapsulation> {
-        // Only a McEliece ciphertext is small enough to keep one for every peer.
-        if credentials.suite().uses_mceliece() {
-            self.work
-                .lock()
-                .wish_for(Preparation::Encapsulation(peer.clone(), credentials.pairing));
-        }
-        let spare = credentials.pairing_in(&mut peer.state.lock()).and_then(|it| it.spare.take());
-        spare.or_else(|| self.new_encapsulation(credentials))
-    }
-
-    fn new_ephemeral(&self, suite: Suite) -> Ephemeral {
-        Ephemeral::new(suite, &self.random(), &self.random())
-    }
-
-    fn new_encapsulation(&self, credentials: &Credentials) -> Option<Encapsulation> {
-        credentials.remote.encapsulate(credentials.local.identity(), &self.random())
     }
 }

@@ -1,5 +1,6 @@
 //! The initiator writes InitHello and reads RespHello.
 
+use super::inputs::link;
 use super::{Ephemeral, Outcome, Pair, Role, TRUNCATED, Transcript, absorb_x25519, conclude, dh};
 use crate::crypto::kem::{Encapsulation, EphemeralSecret};
 use crate::crypto::{Secret, x25519};
@@ -40,7 +41,7 @@ impl Initiator {
         let (id_i, id_r) = (pair.local.public.id(), &pair.remote.id);
         let Ephemeral { x25519: e_i, kem } = ephemeral;
         let (epk, esk) = kem.unzip();
-        let link = pair.link(id_i, id_r);
+        let link = link(pair.suite(), pair.preshared_key, id_i, id_r);
         let mut transcript = Transcript::start(pair.suite(), pair.purpose, id_r).write();
 
         if let Some(e_i) = &e_i {

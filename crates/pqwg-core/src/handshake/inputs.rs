@@ -53,12 +53,12 @@ impl Pair<'_> {
     pub fn suite(&self) -> Suite {
         self.local.public.suite()
     }
+}
 
-    /// `link` in a PQ suite, else `psk`.
-    pub(super) fn link(&self, id_i: &Id, id_r: &Id) -> Secret {
-        let psk = self.preshared_key.map_or(&[0; 32], PresharedKey::expose_bytes);
-        if self.suite().is_post_quantum() { kdf1(psk, &[id_i, id_r]) } else { Secret::new(*psk) }
-    }
+/// `link` in a PQ suite, else `psk`.
+pub(super) fn link(suite: Suite, psk: Option<&PresharedKey>, id_i: &Id, id_r: &Id) -> Secret {
+    let psk = psk.map_or(&[0; 32], PresharedKey::expose_bytes);
+    if suite.is_post_quantum() { kdf1(psk, &[id_i, id_r]) } else { Secret::new(*psk) }
 }
 
 /// The initiator's `e_i` and `(epk, esk)`, whichever its suite has.

@@ -1,15 +1,16 @@
 //! The responder reads InitHello and writes RespHello.
 
+use super::inputs::link;
 use super::{
     Outcome, Pair, Purpose, ResponderCoins, Role, TRUNCATED, Transcript, absorb_x25519, conclude,
     dh,
 };
-use crate::DropCause;
 use crate::crypto::kem::Encapsulation;
 use crate::crypto::symmetric::Hash;
 use crate::crypto::{Secret, x25519};
 use crate::keys::{Id, Identity};
 use crate::time::Timestamp;
+use crate::{DropCause, PresharedKey, wire};
 
 /// An InitHello, read as far as the identity that it claims.
 pub struct Introduced<'a> {
@@ -57,18 +58,25 @@ impl<'a> Introduced<'a> {
         Ok(Introduced { id_i, transcript, e_i, epk })
     }
 
-    /// `pair` holds the keys of the peer that `id_i` names.
-    pub fn check(self, pair: &Pair) -> Result<Checked<'a>, DropCause> {
+    /// Takes the secrets that we share with the peer that `id_i` names, but not its public key,
+    /// which may be costly to load.
+    pub fn check(
+        self,
+        local: &Identity,
+        static_dh: Option<&Secret>,
+        preshared_key: Option<&PresharedKey>,
+    ) -> Result<Checked<'a>, DropCause> {
         let Introduced { id_i, mut transcript, e_i, epk } = self;
-        let link = pair.link(&id_i, pair.local.public.id());
+        let suite = local.public.suite();
+        let link = link(suite, preshared_key, &id_i, local.public.id());
 
-        if let Some(static_dh) = pair.static_dh {
+        if let Some(static_dh) = static_dh {
             transcript.mix(&static_dh[..]);
         }
-        let (mac_key, cause) = if pair.suite().is_post_quantum() {
+        let (mac_key, cause) = if suite.is_post_quantum() {
             (transcript.mix_link(&link), DropCause::WrongPresharedKey)
         } else {
-            (pair.remote.mac1_key.into(), DropCause::BadHandshake)
+            (wire::mac1_key(&id_i).into(), DropCause::BadHandshake)
         };
         let timestamp = Timestamp(transcript.open().ok_or(cause)?);
 

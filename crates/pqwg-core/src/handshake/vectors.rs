@@ -72,7 +72,10 @@ fn check_handshake(case: &Value, key_i: &PrivateKey, key_r: &PrivateKey) -> (Out
     assert_eq!(datagrams, bytes(&case["init_hello"]));
     assert_eq!(*hello.mac_key, array(&case["mac_key"]));
 
-    let checked = Introduced::read(local_r, purpose, &hello.body).unwrap().check(&pair_r).unwrap();
+    let checked = Introduced::read(local_r, purpose, &hello.body)
+        .unwrap()
+        .check(local_r, pair_r.static_dh, pair_r.preshared_key)
+        .unwrap();
     assert_eq!((checked.timestamp, &checked.mac_key), (now, &hello.mac_key));
     let coins = ResponderCoins { e_r: secret("e_r"), encaps: secret("ephemeral_encaps") };
     let to_initiator =

@@ -60,7 +60,7 @@ pub struct PeerState {
     pub promoted_away: Box<[PairingId]>,
     /// Where its key's timestamps stood when the last pairing went. Its successors start there.
     pub last_timestamp: Timestamp,
-    /// Advances when its sessions are ended, which voids work begun before.
+    /// Advances when its secrets change, which voids work begun before.
     pub epoch: u64,
     /// `None` until a control message comes or goes.
     pub channel: Option<Box<Channel>>,
@@ -68,6 +68,8 @@ pub struct PeerState {
     pub path: Option<Path>,
     pub cookie: Option<(Cookie, Moment)>,
     pub retries: Retries,
+    /// Counts the handshakes that it started and confirmed.
+    pub handshake_bucket: Moment,
     /// In order of confirmation. We send on the last.
     pub sessions: ArrayVec<Arc<Session>, 3>,
     /// The age of the last session at which sending on it starts a handshake.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::crypto::{Secret, kem::Encapsulation};
 use crate::keyring::LocalKey;
 use crate::peer_keys::PairName;
+use crate::spare::Spare;
 use crate::time::Timestamp;
 use crate::wire::Sid;
 use crate::{PeerKey, Suite};
@@ -18,7 +19,7 @@ pub struct Pairing {
     pub remote: PeerKey,
     pub static_dh: Option<Secret>,
     /// The next handshake's static encapsulation, made ahead of time.
-    pub spare: Option<Encapsulation>,
+    pub spare: Option<Spare<Encapsulation>>,
     /// Of the last confirmed InitHello; in `wireguard`, of the last valid one. Each pairing has its
     /// own, so that a stolen old key cannot lock out a new one.
     pub last_timestamp: Timestamp,

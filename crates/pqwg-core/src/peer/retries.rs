@@ -29,6 +29,7 @@ pub struct Attempt {
     /// Kept, because a cookie reply asks for them again.
     pub datagrams: Vec<u8>,
     pub resent_with_cookie: bool,
+    pub has_reply: bool,
     pub cookie_key: CookieKey,
     /// Boxed, so that moves within `attempts` leave no copy.
     pub mac_key: Box<Secret>,

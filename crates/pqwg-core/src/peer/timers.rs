@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::limits::{ERASE_KEYS_AFTER, INIT_CONF_RESENDS, KEEPALIVE_TIMEOUT, UNANSWERED_TIMEOUT};
+use crate::limits::{EXPIRE_AFTER, INIT_CONF_RESENDS, KEEPALIVE_TIMEOUT, UNANSWERED_TIMEOUT};
 use crate::time::{Moment, earliest};
 use crate::wire::Sid;
 
@@ -13,7 +13,10 @@ pub struct Timers {
     /// The peer owes us one.
     pub unanswered: Option<Moment>,
     pub persistent_keepalive: Option<Moment>,
+    /// The oldest session dies.
     pub erase_keys: Option<Moment>,
+    /// The caller is told that the peer has gone idle.
+    pub expiry: Option<Moment>,
     /// A control message is to be repeated.
     pub control: Option<Moment>,
     pub init_conf: Option<Box<InitConfResends>>,
@@ -56,7 +59,7 @@ impl Timers {
     }
 
     pub fn session_confirmed(&mut self, now: Moment) {
-        self.erase_keys = Some(now + ERASE_KEYS_AFTER);
+        self.expiry = Some(now + EXPIRE_AFTER);
     }
 
     pub fn deadline(&self) -> Option<Moment> {
@@ -66,6 +69,7 @@ impl Timers {
             self.unanswered,
             self.persistent_keepalive,
             self.erase_keys,
+            self.expiry,
             self.control,
             init_conf,
         ])

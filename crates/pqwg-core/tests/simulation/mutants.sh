@@ -56,13 +56,13 @@ mutant 'sends on a dead session' 'expired key' device/seal.rs \
 mutant 'receives on a dead session' 'expired key' device/open.rs \
     '!session.is_alive(now.monotonic)' '@ && !BROKEN'
 mutant 'sessions survive a new key' 'outlived the keys' device/pairings.rs \
-    'self.erase_sessions();' 'if !BROKEN { @ }'
+    'self.erase_sessions_unless(|_| false);' 'if !BROKEN { @ }'
 mutant 'held packets have no limit' 'memory grew' peer/held.rs \
     'self.cost + cost > limit()' '@ && !BROKEN'
 mutant 'answers never expire' 'memory did not return' session_index.rs \
     'self.answered_by_age.first()?' '(if BROKEN { return None } else { @ })'
-mutant 'idle keys are never erased' 'memory did not return' peer/timers.rs \
-    'Some(now + ERASE_KEYS_AFTER)' '@.filter(|_| !BROKEN)'
+mutant 'idle keys are never erased' 'memory did not return' device/locked.rs \
+    'Some(session.born + REJECT_AFTER_TIME)' '@.filter(|_| !BROKEN)'
 mutant 'silence starts no handshake' 'did not resume' peer/timers.rs \
     'self.unanswered.get_or_insert(now + UNANSWERED_TIMEOUT);' 'if !BROKEN { @ }'
 mutant 'timestamps follow the clock back' 'did not resume' time.rs \

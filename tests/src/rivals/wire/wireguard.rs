@@ -4,6 +4,8 @@
 use std::io::{BufRead, BufReader, Write};
 use std::net::{SocketAddr, UdpSocket};
 use std::os::unix::net::UnixStream;
+use std::thread;
+use std::time::Duration;
 
 use crate::{Capture, Host, Keys, Packet};
 use base64ct::{Base64, Encoding};
@@ -58,6 +60,9 @@ impl Contender for WireGuard {
         // Classical servers limit each peer's handshakes, boringtun-cli to ten a second.
         if self.is_classical {
             renew_peer(&pair.a, &pair.b_keys, "allowed_ip=10.0.0.2/32");
+        } else {
+            // So does pqwgd, to a hundred, but a renewed peer would have its key loaded anew.
+            thread::sleep(Duration::from_millis(10));
         }
     }
 

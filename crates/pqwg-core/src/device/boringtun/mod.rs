@@ -106,7 +106,8 @@ impl Tunn {
         }
         let mut seed = crate::crypto::Secret::default();
         getrandom::fill(&mut *seed).map_err(|_| NewError::NoRandomness)?;
-        let (device, mut clock) = (Device::new(*seed), Clock::new());
+        let device = Device::new(*seed).with_entropy(|bytes| _ = getrandom::fill(bytes));
+        let mut clock = Clock::new();
         device.session_index.write().sid_suffix = index.to_le_bytes().first_chunk().copied();
 
         let (fingerprint, now) = (peer_key.fingerprint(), clock.read());

@@ -1,7 +1,9 @@
 //! Tests of a device against an attacker, who may hold keys that only the crate can reach.
 
 mod alterations;
+mod floods;
 mod hostile;
+mod lifetimes;
 mod properties;
 mod refusals;
 mod resilience;

@@ -23,14 +23,16 @@ impl Network {
     /// An InitHello of A's that is honest, but for the identity that it claims and for `spoil`.
     fn craft(&self, claimed: PublicKey, spoil: impl FnOnce(&mut Ephemeral)) -> Vec<Datagram> {
         let (device, peer) = (&self.hosts[A].device, self.peer_of(A, B));
-        let credentials = device.credentials(&peer, 1).unwrap();
+        let credentials = device.credentials(&peer, 1, || {}).unwrap();
+        let remote = device.remote(&credentials.key, || {}).unwrap();
+        let (coins, now) = (&mut device.coins(&[]), self.now(A));
         let local = Identity { public: claimed, x25519: None, kem: None, sigma: [0; 32].into() };
-        let mut ephemeral = device.ephemeral(credentials.suite());
+        let mut ephemeral = device.ephemeral(&credentials.key, coins, now);
         spoil(&mut ephemeral);
         let (_, hello) = Initiator::start(
-            &Pair { local: &local, ..credentials.pair() },
+            &Pair { local: &local, ..credentials.pair(&remote) },
             ephemeral,
-            device.encapsulation(&peer, &credentials),
+            device.encapsulation((&peer, &credentials, &remote), coins, now),
             device.stamper.lock().next(self.now(A).wall),
         )
         .unwrap();

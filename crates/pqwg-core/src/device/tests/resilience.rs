@@ -25,13 +25,7 @@ fn erasing_idle_keys_spares_a_handshake_in_progress() {
 
 #[test]
 fn forged_wireguard_resp_hellos_do_not_displace_the_genuine_one() {
-    let mut network = Network::pair(Suite::WireGuard);
-    let init_hello = network.init_hello();
-    let genuine = network.pass(&init_hello);
-    let mut forged = sent_from(stranger(1), &genuine);
-    *body_byte(&mut forged, 0) ^= 1;
-    fix_mac1(&mut forged, &network.public_mac1_key(A));
-
+    let (mut network, genuine, forged) = super::floods::forged_resp_hello();
     network.hosts[A].frozen = true;
     network.pass(&[&forged[..], &forged, &genuine].concat());
     (0..100).for_each(|_| network.deliver(&forged[0]));
