@@ -15,7 +15,7 @@ const RESUMES_WITHIN: Duration = Duration::from_secs(35);
 /// The last attempts end after 90 s, and the last keys are erased after 540 s.
 const AT_REST_AFTER: Duration = Duration::from_secs(700);
 
-const BYTES_PER_NODE: i64 = 32 << 10;
+const BYTES_PER_NODE: i64 = 48 << 10;
 const BYTES_PER_PEER: i64 = 96 << 10;
 /// For the peer's key and for its successor.
 const BYTES_PER_MCELIECE_PEER: i64 = 2 * (530 << 10);

@@ -55,6 +55,27 @@ fn only_dhcp_and_neighbour_discovery_reach_the_local_network() {
     wait_until("DHCPv6 arrives", || !capture.udp(547).is_empty());
 }
 
+/// What TunnelVision and TunnelCrack's LocalNet have a DHCP client do.
+#[test]
+#[ignore = "needs root"]
+fn routes_and_subnets_that_the_local_network_claims_leak_only_without_it() {
+    let [v4, v6] = FAR;
+    for claim in [
+        format!("ip route add {v4} via 192.0.2.1; ip route add {v6} via 2001:db8:1::1"),
+        "ip address add 203.0.113.2/24 dev eth0; ip address add 2001:db8:f::2/64 dev eth0 nodad"
+            .into(),
+    ] {
+        let world = World::new();
+        let _daemon = world.start(&world.full_tunnel());
+        world.client.run(&claim);
+        world.router.run("ip route add 203.0.113.2 dev lan; ip route add 2001:db8:f::2 dev lan; ip address add 2001:db8:f::1 dev lan nodad");
+        FAR.iter().for_each(|address| world.client.wait_for_ping(address));
+        assert_eq!(world.leaks(), 2, "{claim}");
+        world.reload(&world.full_tunnel().set_interface("KillSwitch", "on"));
+        assert_eq!(world.leaks(), 0, "{claim}");
+    }
+}
+
 #[test]
 #[ignore = "needs root"]
 fn it_covers_forwarded_traffic() {
