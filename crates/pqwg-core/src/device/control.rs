@@ -17,7 +17,7 @@ use crate::control::proof::Handshakes;
 use crate::control::succession::{View, refusal_in};
 use crate::control::{Action, Channel, Input, Machine};
 use crate::keyring::Keyring;
-use crate::limits::SEND_UNTIL;
+use crate::limits::{REKEY_ATTEMPT_TIME, SEND_UNTIL};
 use crate::peer::{Peer, PeerState};
 use crate::peer_keys::PairName;
 use crate::session::Session;
@@ -215,6 +215,8 @@ impl LockedPeer<'_> {
         }
         if self.state.path.is_some() {
             self.request_handshake();
+            // Retries that were running may be about to end.
+            self.state.retries.ends.iter_mut().for_each(|it| *it = self.now + REKEY_ATTEMPT_TIME);
         }
         if self.state.has_fixed_endpoint {
             self.state.timers.control = Some(self.now + REDIAL);

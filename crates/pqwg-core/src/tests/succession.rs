@@ -146,12 +146,12 @@ fn an_offline_peer_follows_when_it_returns_and_its_old_keys_are_then_refused() {
 
 #[test]
 fn a_change_on_an_idle_link_outlasts_a_long_outage() {
-    for idle_for in [0.0, 600.0] {
+    for (idle_for, outage) in [(0.0, 200.0), (0.0, 1000.0), (600.0, 1000.0)] {
         let mut network = Network::with_key_updates(Suite::WireGuard);
         network.run(idle_for);
         network.lose(|_| true);
         network.rotate(A, &key(Suite::WireGuard, 5));
-        network.run(1000.0);
+        network.run(outage);
         network.heal();
         network.run(60.0);
         assert_moved(&network, Suite::WireGuard, [5, B]);

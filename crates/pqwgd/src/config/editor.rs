@@ -86,6 +86,13 @@ impl FileEditor {
         (&mut self.documents[header.file], block)
     }
 
+    /// The file that holds the peer at `index`, or that would hold a new one.
+    #[cfg(feature = "cli")]
+    pub fn file_of_peer(&self, index: Option<usize>) -> &Path {
+        let file = index.map_or(0, |index| self.parsed.peer_headers[index].file);
+        self.parsed.files[file].as_deref().unwrap_or(&self.path)
+    }
+
     pub(super) fn is_included(&self, index: usize) -> bool {
         self.parsed.peer_headers[index].file > 0
     }

@@ -162,6 +162,20 @@ fn no_secret_goes_into_a_file_that_anybody_can_read() {
     assert!(folder.config().interface.private_keys.len() == 1);
     assert!(folder.read("hub.conf").contains("PrivateKeyFile = hub.keys/"));
     folder.fail("peer invite -c hub.conf alice", 1, "chmod 600");
+
+    let (hub, bob) =
+        (folder.read("hub.conf"), pqwgd::generate_key(pqwgd::Suite::L3MlKem768).unwrap());
+    let section = format!(
+        "[Peer]\nName = bob\nAllowedIPs = 10.8.0.2\nPublicKey = {}\n",
+        bob.public_key().to_inline()
+    );
+    for (name, text, mode) in
+        [("hub.conf", hub + "Include = bob.conf\n", 0o600), ("bob.conf", section, 0o644)]
+    {
+        folder.write(name, &text);
+        std::fs::set_permissions(folder.path(name), PermissionsExt::from_mode(mode)).unwrap();
+    }
+    folder.fail("peer invite -c hub.conf bob --replace", 1, "bob.conf: anybody can read it");
 }
 
 #[test]

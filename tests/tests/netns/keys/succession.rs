@@ -127,12 +127,18 @@ fn a_hub_with_nothing_to_offer_sends_stock_peers_no_control_message() {
 #[ignore = "needs root"]
 fn what_wg_has_set_is_not_lost_to_a_change_of_keys() {
     let pair = Pair::new("wireguard");
-    let [hub, _client] = start(&pair, updating(pair.a_conf()), updating(pair.b_conf()));
+    let [hub, client_daemon] = start(&pair, updating(pair.a_conf()), updating(pair.b_conf()));
     let (added, psk) = (Keys::generate("wireguard").public, pair.a.run("pqwgd genpsk"));
-    pair.a.run(&format!("wg set wg0 peer {added}"));
-    let refusal = pair.a.run("! pqwgd key rotate wg0 2>&1 && ! pqwgd key retire wg0 2>&1");
-    assert_eq!(refusal.matches(&added).count(), 2, "{refusal}");
-    pair.a.run(&format!("wg set wg0 peer {added} remove"));
+    let client = &pair.b_keys.public;
+    for (peer, change) in [(&added, ""), (client, "remove"), (client, "allowed-ips 10.0.0.0/25")] {
+        pair.a.run(&format!("wg set wg0 peer {peer} {change}"));
+        let refusal = pair.a.run("! pqwgd key rotate wg0 2>&1 && ! pqwgd key retire wg0 2>&1");
+        assert_eq!(refusal.matches(peer).count(), 2, "{refusal}");
+        pair.a.run("pqwgd reload wg0");
+    }
+    client_daemon.kill();
+    let _client = restart(&pair.b);
+    pair.b.wait_for_ping("10.0.0.1");
 
     for host in [&pair.a, &pair.b] {
         host.write("psk", &psk);

@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use pqwg_core::{PrivateKey, Refusal, Token};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::peer::client_file;
 use super::{Outcome, init, output};
@@ -40,6 +41,7 @@ pub fn run(file: &Path, yes: bool) -> Outcome {
         return Ok(());
     }
     if token.expires() <= SystemTime::now() {
+        let _ = fs::remove_file(key_file);
         let expired = time::to_text(token.expires());
         return Err(format!(
             "the token expired at {expired}, by this host's clock; ask for a new one"
@@ -103,14 +105,21 @@ fn read_token() -> Outcome<Token> {
     loop {
         let start = length;
         length += stdin.read(&mut text[start..])?;
-        match config::keys::read_token(&text[..length]) {
-            Err(_) if !text[start..length].trim_ascii().is_empty() => {}
-            outcome => return Ok(outcome?),
+        let outcome = config::keys::read_token(&text[..length]);
+        // What is left of a paste would go to the shell.
+        if outcome.is_err() && length > start && has_more(&stdin) {
+            continue;
         }
-        if start == 0 {
-            output::note("That is not a whole token. Paste the rest, or press Enter to stop.");
+        if outcome.is_ok() || text[start..length].trim_ascii().is_empty() {
+            return Ok(outcome?);
         }
+        output::note("That is not a whole token yet. Paste the rest, or press Enter.");
     }
+}
+
+fn has_more(terminal: &File) -> bool {
+    let patience = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
+    poll(&mut [PollFd::new(terminal, PollFlags::IN)], Some(&patience)) == Ok(1)
 }
 
 fn starts_with(file: &Path, heading: &str) -> bool {

@@ -88,6 +88,7 @@ fn forget(editor: &mut FileEditor, removed: &[Fingerprint]) -> Outcome {
         // Our own entry in a mesh's list, which would now be taken for a peer.
         if peer.public_keys().all(|key| is_removed(&key.fingerprint())) {
             editor.remove_peer(index);
+            output::note("Removed the [Peer] that had this host's own old key.");
             continue;
         }
         let had_own = peer.own_key.take_if(|key| is_removed(key)).is_some();

@@ -1,11 +1,12 @@
 //! Which peers use which of our keys, by the file, the running tunnel and the state file together.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::Path;
 use std::time::SystemTime;
 
-use pqwg_core::{Fingerprint, KeyChange, PeerKey, PrivateKey, PublicKey, Suite};
+use pqwg_core::{Fingerprint, KeyChange, PeerKey, Prefix, PrivateKey, PublicKey, Suite};
 
+use crate::PeerStatus;
 use crate::cli::Outcome;
 use crate::cli::sources::Sources;
 use crate::config::{Config, Escaped, Peer, validate};
@@ -16,8 +17,8 @@ pub struct Usage {
     /// The oldest first.
     pub own: Vec<PublicKey>,
     pub links: Vec<Link>,
-    /// The last so many of them run, but are not in the file.
-    unlisted: usize,
+    /// The names of the peers that run otherwise than the file says.
+    differing: Vec<String>,
 }
 
 pub struct Link {
@@ -40,7 +41,7 @@ impl Usage {
         let added = running
             .clone()
             .filter(|it| !listed.contains(&it.fingerprint) && it.suite == Suite::WireGuard);
-        let unlisted = added.clone().count();
+        let differing = status.as_ref().map(|it| differing(&peers, &it.peers)).unwrap_or_default();
         peers.extend(
             added.map(|it| Peer::new(PeerKey::on_demand(it.suite, it.fingerprint, || None))),
         );
@@ -60,26 +61,22 @@ impl Usage {
             Link { peer, key_change: live.and_then(|live| live.key_change) }
         };
         let links = peers.into_iter().map(link).collect();
-        Ok(Usage { is_running, own, links, unlisted })
+        Ok(Usage { is_running, own, links, differing })
     }
 
     /// The same, for an edit. That ends in a reload, which must cut nobody off.
     pub fn before_edit(file: &Path, config: &Config) -> Outcome<Usage> {
         let usage = Usage::of(file, config)?;
-        let unlisted: Vec<&Link> = usage.links.iter().rev().take(usage.unlisted).collect();
-        if unlisted.is_empty() {
+        if usage.differing.is_empty() {
             return Ok(usage);
         }
         let advice = if config.interface.save_config {
-            "`pqwgd restart` saves them"
+            "`pqwgd restart` saves what `wg set` has changed"
         } else {
-            "give each a [Peer] section, or drop them with `pqwgd reload`"
+            "put what `wg set` has changed into the file, or undo it with `pqwgd reload`"
         };
-        let (file, unlisted) = (Escaped(file.display()), names(&unlisted));
-        Err(format!(
-            "{file} lacks running peers, which a reload would cut off: {unlisted}; {advice}"
-        )
-        .into())
+        let (file, peers) = (Escaped(file.display()), first_few(usage.differing));
+        Err(format!("{file} differs from what runs, for {peers}; {advice}").into())
     }
 
     pub fn newest(&self, suite: Suite) -> Option<Fingerprint> {
@@ -110,21 +107,48 @@ impl Usage {
     }
 }
 
+/// Those that a reload would add, remove, or take addresses or a keepalive from.
+fn differing(listed: &[Peer], running: &[PeerStatus]) -> Vec<String> {
+    let places = listed.iter().enumerate();
+    let places: HashMap<Fingerprint, usize> = places
+        .flat_map(|(place, it)| it.public_keys().map(move |key| (key.fingerprint(), place)))
+        .collect();
+    let (mut names, mut absent) = (Vec::new(), BTreeSet::from_iter(0..listed.len()));
+    for live in running {
+        // The file is written first, so it may be one promotion ahead.
+        let place = live.next_key.iter().chain([&live.fingerprint]).find_map(|key| places.get(key));
+        let is_listed = place.is_some_and(|place| {
+            absent.remove(place);
+            let (peer, allowed) =
+                (&listed[*place], HashSet::<&Prefix>::from_iter(&listed[*place].allowed_ips));
+            live.allowed_ips.iter().all(|it| allowed.contains(it))
+                && (live.persistent_keepalive.is_none() || peer.persistent_keepalive.is_some())
+        });
+        names.extend((!is_listed).then(|| name_of(&live.name, live.fingerprint)));
+    }
+    let absent = absent.into_iter().map(|place| &listed[place]);
+    names.extend(absent.map(|peer| name_of(&peer.name, peer.key.fingerprint())));
+    names
+}
+
 impl Link {
     pub fn name(&self) -> String {
-        self.peer
-            .name
-            .as_ref()
-            .map_or(self.peer.key.fingerprint().to_string(), |it| Escaped(it).to_string())
+        name_of(&self.peer.name, self.peer.key.fingerprint())
     }
 }
 
-/// The first few of `links`.
+fn name_of(name: &Option<String>, key: Fingerprint) -> String {
+    name.as_ref().map_or(key.to_string(), |it| Escaped(it).to_string())
+}
+
 pub fn names(links: &[&Link]) -> String {
+    first_few(links.iter().map(|link| link.name()).collect())
+}
+
+fn first_few(names: Vec<String>) -> String {
     const NAMED: usize = 20;
-    let names: Vec<String> = links.iter().take(NAMED).map(|link| link.name()).collect();
-    match links.len().saturating_sub(NAMED) {
+    match names.len().saturating_sub(NAMED) {
         0 => names.join(", "),
-        more => format!("{} and {more} more", names.join(", ")),
+        more => format!("{} and {more} more", names[..NAMED].join(", ")),
     }
 }

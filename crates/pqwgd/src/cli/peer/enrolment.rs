@@ -21,7 +21,7 @@ pub(super) struct Enrolment<'a> {
     args: &'a PeerAddArgs,
     pub editor: FileEditor,
     /// The peer that is replaced.
-    known: Option<usize>,
+    pub known: Option<usize>,
     pub endpoint: Endpoint,
     pub settings: ClientSettings,
 }

@@ -8,7 +8,7 @@ use pqwg_core::{Invitation, Suite, Token};
 use super::enrolment::{Enrolment, reload_hub};
 use crate::cli::args::PeerAddArgs;
 use crate::cli::{Outcome, output, wrong_usage};
-use crate::config::{Text, invitation, time};
+use crate::config::{Escaped, Text, invitation, time};
 
 const LONGEST: Duration = Duration::from_secs(366 * 86_400);
 
@@ -30,9 +30,10 @@ pub fn invite(args: &PeerAddArgs, valid_for: Duration) -> Outcome {
     }
     let Some(mut enrolment) = Enrolment::begin(args)? else { return Ok(()) };
     invitation::check(&enrolment.settings)?;
-    if args.config.metadata()?.mode() & 0o004 != 0 {
+    let file = enrolment.editor.file_of_peer(enrolment.known);
+    if file.metadata()?.mode() & 0o004 != 0 {
         let cause = "anybody can read it, and could use the token; run `chmod 600` on it";
-        return Err(enrolment.in_file(cause).into());
+        return Err(format!("{}: {cause}", Escaped(file.display())).into());
     }
     let suite = Some(enrolment.suite()).filter(|it| !it.uses_mceliece()).unwrap_or_default();
     let mut carrier = enrolment.hub_key(suite)?;
