@@ -83,6 +83,23 @@ fn a_default_route_and_name_servers_need_consent() {
 
 #[test]
 #[ignore = "needs root"]
+fn what_is_pasted_around_a_token_answers_no_question() {
+    let (pair, _hub) = hub();
+    invite(&pair, "--dns 10.0.0.1");
+    pair.b.run(
+        r#"shown() { until grep -q "$1" screen; do sleep 0.05; done; }
+           touch screen
+           {
+               shown Paste; printf '\n%s' "$(cat token)"
+               shown 'not a whole'; printf '\n\nRegards, Bob\n'
+               shown agree; echo y
+           } | script --quiet --return --flush --command 'pqwgd join wg0.conf' screen"#,
+    );
+    assert!(pair.b.read("wg0.conf").contains("DNS = 10.0.0.1"));
+}
+
+#[test]
+#[ignore = "needs root"]
 fn it_survives_lost_replies_and_a_kill_on_either_side() {
     let (pair, hub) = hub();
     invite(&pair, "");

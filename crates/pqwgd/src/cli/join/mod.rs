@@ -14,6 +14,7 @@ use std::time::SystemTime;
 
 use pqwg_core::{PrivateKey, Refusal, Token};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::termios::{QueueSelector, tcflush};
 
 use super::peer::client_file;
 use super::{Outcome, init, output};
@@ -41,7 +42,6 @@ pub fn run(file: &Path, yes: bool) -> Outcome {
         return Ok(());
     }
     if token.expires() <= SystemTime::now() {
-        let _ = fs::remove_file(key_file);
         let expired = time::to_text(token.expires());
         return Err(format!(
             "the token expired at {expired}, by this host's clock; ask for a new one"
@@ -102,18 +102,25 @@ fn read_token() -> Outcome<Token> {
     output::note("Paste the token, then press Enter.");
     // A terminal gives one line to each read, and mail may have wrapped the token.
     let (mut text, mut length) = (zeroize::Zeroizing::new([0; 2048]), 0);
+    let mut may_give_up = false;
     loop {
         let start = length;
         length += stdin.read(&mut text[start..])?;
         let outcome = config::keys::read_token(&text[..length]);
-        // What is left of a paste would go to the shell.
-        if outcome.is_err() && length > start && has_more(&stdin) {
+        if outcome.is_ok() {
+            // What is left of a paste would answer our next question, or go to the shell.
+            has_more(&stdin);
+            let _ = tcflush(&stdin, QueueSelector::IFlush);
+            return Ok(outcome?);
+        }
+        if length > start && has_more(&stdin) {
             continue;
         }
-        if outcome.is_ok() || text[start..length].trim_ascii().is_empty() {
+        if length == start || may_give_up && text[start..length].trim_ascii().is_empty() {
             return Ok(outcome?);
         }
         output::note("That is not a whole token yet. Paste the rest, or press Enter.");
+        may_give_up = true;
     }
 }
 

@@ -17,7 +17,7 @@ pub struct Usage {
     /// The oldest first.
     pub own: Vec<PublicKey>,
     pub links: Vec<Link>,
-    /// The names of the peers that run otherwise than the file says.
+    /// The names of the peers and settings that run otherwise than the file says.
     differing: Vec<String>,
 }
 
@@ -31,7 +31,12 @@ impl Usage {
     pub fn of(file: &Path, config: &Config) -> Outcome<Usage> {
         let Sources { is_running, status, state, .. } = Sources::of(file)?;
         let mut peers = config.peers.clone();
-        peers.retain(|peer| !validate::is_ourselves(peer, &config.interface));
+        // A hook may have set a key that the file lacks.
+        let live_keys = || status.iter().flat_map(|status| &status.keys).map(|key| key.fingerprint);
+        peers.retain(|peer| {
+            !validate::is_ourselves(peer, &config.interface)
+                && !live_keys().any(|key| key == peer.key.fingerprint())
+        });
         state.iter().for_each(|state| state.promotions.apply_to_all(&mut peers));
 
         let running = status.iter().flat_map(|status| &status.peers);
@@ -41,7 +46,12 @@ impl Usage {
         let added = running
             .clone()
             .filter(|it| !listed.contains(&it.fingerprint) && it.suite == Suite::WireGuard);
-        let differing = status.as_ref().map(|it| differing(&peers, &it.peers)).unwrap_or_default();
+        let mut differing =
+            status.as_ref().map(|it| differing(&peers, &it.peers)).unwrap_or_default();
+        let port = config.interface.listen_port.filter(|&port| port != 0);
+        if status.as_ref().zip(port).is_some_and(|(live, port)| live.listen_port != port) {
+            differing.insert(0, "ListenPort".into());
+        }
         peers.extend(
             added.map(|it| Peer::new(PeerKey::on_demand(it.suite, it.fingerprint, || None))),
         );
@@ -73,7 +83,7 @@ impl Usage {
         let advice = if config.interface.save_config {
             "`pqwgd restart` saves what `wg set` has changed"
         } else {
-            "put what `wg set` has changed into the file, or undo it with `pqwgd reload`"
+            "run `pqwgd reload` first, which undoes whatever `wg set` has changed and the file lacks"
         };
         let (file, peers) = (Escaped(file.display()), first_few(usage.differing));
         Err(format!("{file} differs from what runs, for {peers}; {advice}").into())
@@ -107,12 +117,14 @@ impl Usage {
     }
 }
 
-/// Those that a reload would add, remove, or take addresses or a keepalive from.
+/// Those that a reload would add, remove, give other addresses, or take a keepalive from.
 fn differing(listed: &[Peer], running: &[PeerStatus]) -> Vec<String> {
     let places = listed.iter().enumerate();
     let places: HashMap<Fingerprint, usize> = places
         .flat_map(|(place, it)| it.public_keys().map(move |key| (key.fingerprint(), place)))
         .collect();
+    // A prefix that two peers list is routed to only one.
+    let routed: HashSet<&Prefix> = running.iter().flat_map(|live| &live.allowed_ips).collect();
     let (mut names, mut absent) = (Vec::new(), BTreeSet::from_iter(0..listed.len()));
     for live in running {
         // The file is written first, so it may be one promotion ahead.
@@ -122,6 +134,7 @@ fn differing(listed: &[Peer], running: &[PeerStatus]) -> Vec<String> {
             let (peer, allowed) =
                 (&listed[*place], HashSet::<&Prefix>::from_iter(&listed[*place].allowed_ips));
             live.allowed_ips.iter().all(|it| allowed.contains(it))
+                && allowed.is_subset(&routed)
                 && (live.persistent_keepalive.is_none() || peer.persistent_keepalive.is_some())
         });
         names.extend((!is_listed).then(|| name_of(&live.name, live.fingerprint)));
