@@ -6,6 +6,8 @@
 mod bed;
 pub mod machine;
 pub mod protocol;
+#[cfg(feature = "races")]
+pub mod races;
 #[cfg(target_os = "linux")]
 pub mod rivals;
 pub mod secrets;

@@ -46,7 +46,7 @@ fn ask_valgrind(_: [usize; 6]) -> usize {
     0
 }
 
-const PROBED: usize = 160 << 10;
+const PROBED: usize = 320 << 10;
 const PAINT: u8 = 0xa5;
 
 /// Checks that the deepest stack that `work` touches is the end of a wipe of `wiped` bytes.

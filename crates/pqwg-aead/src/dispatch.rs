@@ -20,7 +20,7 @@ pub(crate) enum Direction {
 }
 
 impl Backend {
-    /// What this CPU can run, widest first.
+    /// What this CPU and this build can run, widest first.
     pub(crate) fn supported() -> impl Iterator<Item = Backend> {
         [
             #[cfg(target_arch = "x86_64")]
@@ -31,6 +31,7 @@ impl Backend {
         ]
         .into_iter()
         .flatten()
+        .filter(|backend| crate::USES_KERNELS || matches!(backend, Backend::Library))
     }
 
     /// Leaves to the library the batches that it does faster, as measured on Zen 4. It opens a

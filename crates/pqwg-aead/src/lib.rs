@@ -3,7 +3,7 @@
 //! A packet is too short to keep a vector unit busy, so this crate works on many at once. It has
 //! kernels for AVX2 and for AVX-512 with IFMA. The first use checks and times those that the CPU
 //! has, and takes the fastest. The smallest batches, and other CPUs, go to aws-lc-rs. Every route
-//! gives the same bytes.
+//! gives the same bytes. With the feature `library-crypto`, no kernel is ever run.
 //!
 //! As in WireGuard, the nonce is four zero bytes and the little-endian counter, and there is no
 //! associated data. The [`blake2s`] module has the handshake's hash.
@@ -25,6 +25,7 @@ mod avx2;
 mod avx512;
 #[cfg(any(target_arch = "x86_64", test))]
 mod batch;
+#[cfg_attr(pqwg_insecure_fuzzing, path = "../../../fuzz/stand_ins/blake2s.rs")]
 pub mod blake2s;
 mod dispatch;
 mod library;
@@ -41,6 +42,8 @@ use std::fmt;
 use zeroize::Zeroizing;
 
 use crate::dispatch::{Backend, Direction};
+
+const USES_KERNELS: bool = !cfg!(feature = "library-crypto");
 
 /// Bytes of authentication tag at the end of each packet.
 pub const TAG_LEN: usize = 16;

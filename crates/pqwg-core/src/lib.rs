@@ -24,6 +24,7 @@ mod cookie;
 mod counters;
 mod crypto;
 mod device;
+mod ecn;
 mod event;
 mod handshake;
 mod invitation;
@@ -50,6 +51,12 @@ mod tests;
 mod time;
 mod wire;
 
+// The unit tests decide which thread gets a lock next.
+#[cfg(not(test))]
+use parking_lot as locks;
+#[cfg(test)]
+use pqwg_tests::races::locks;
+
 pub use change::{Change, ConfigError, PeerConfig};
 pub use control::{KeyChange, Refusal};
 pub use counters::{Counters, DropCause, Outcome};
@@ -58,6 +65,7 @@ pub use device::boringtun;
 #[cfg(fuzzing)]
 pub use device::fuzzing;
 pub use device::{Call, Device, KeyUpdate, PeerStatus, Sealer};
+pub use ecn::Ecn;
 pub use event::{Event, Failure};
 pub use invitation::{ClientSettings, Invitation, Join, Token, TokenError, Welcome};
 pub use keys::{Fingerprint, KeyError, PeerKey, PresharedKey, PrivateKey, PublicKey, SecretText};

@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::device::Staged;
 use crate::time::{Moment, earliest};
 use crate::wire::MAX_DATAGRAM;
-use crate::{Event, Fingerprint};
+use crate::{Ecn, Event, Fingerprint};
 
 /// The two ends of a datagram's way. Give IPv4 addresses as such, never mapped into IPv6.
 ///
@@ -54,6 +54,8 @@ pub struct Transmit<'a> {
     pub data: &'a [u8],
     /// The length of each datagram but the last, which may be shorter.
     pub segment_size: usize,
+    /// For their IP headers: that of the packets inside.
+    pub ecn: Ecn,
 }
 
 impl<'a> Transmit<'a> {
@@ -71,6 +73,7 @@ struct Span {
     peer: Option<Fingerprint>,
     bytes: Range<usize>,
     segment_size: usize,
+    ecn: Ecn,
 }
 
 impl Span {
@@ -115,6 +118,7 @@ impl Output {
             peer: span.peer,
             data: &self.buffer[span.bytes.clone()],
             segment_size: span.segment_size,
+            ecn: span.ecn,
         })
     }
 
@@ -165,14 +169,18 @@ impl Output {
     }
 
     /// Marks an allocated range as a finished datagram. No other bytes are ever sent.
-    pub(crate) fn emit(&mut self, path: Path, peer: Option<Fingerprint>, datagram: Range<usize>) {
+    pub(crate) fn emit(&mut self, path: Path, peer: Fingerprint, ecn: Ecn, bytes: Range<usize>) {
+        let peer = Some(peer);
         match self.spans.last_mut() {
-            Some(last) if last.can_take(&datagram) && last.path == path && last.peer == peer => {
-                last.bytes.end = datagram.end;
+            Some(last)
+                if last.can_take(&bytes)
+                    && last.path == path
+                    && last.peer == peer
+                    && last.ecn == ecn =>
+            {
+                last.bytes.end = bytes.end;
             }
-            _ => {
-                self.spans.push(Span { path, peer, segment_size: datagram.len(), bytes: datagram })
-            }
+            _ => self.spans.push(Span { path, peer, segment_size: bytes.len(), bytes, ecn }),
         }
     }
 
@@ -184,7 +192,13 @@ impl Output {
             let start = self.allocate(datagram.len() + 1).start;
             let bytes = start..start + datagram.len();
             self.bytes(bytes.clone()).copy_from_slice(datagram);
-            self.spans.push(Span { path, peer, segment_size: datagram.len(), bytes });
+            self.spans.push(Span {
+                path,
+                peer,
+                segment_size: datagram.len(),
+                bytes,
+                ecn: Ecn::NotEct,
+            });
         }
     }
 

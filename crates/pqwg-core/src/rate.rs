@@ -25,9 +25,9 @@ impl Rate {
         *full_at = (now.max(*full_at) + self.cost).min(now + self.cost * self.burst).max(*full_at);
     }
 
-    /// Takes `count` tokens, and owes those that the bucket lacks.
+    /// Takes `count` tokens, and owes those that the bucket lacks. Debts do not add up.
     pub fn borrow(&self, full_at: &mut Moment, count: u32, now: Moment) {
-        *full_at = now.max(*full_at) + self.cost * count;
+        *full_at = (*full_at).clamp(now, now + self.cost * self.burst) + self.cost * count;
     }
 
     pub fn refund(&self, full_at: &mut Moment, count: u32) {

@@ -4,11 +4,11 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
-use parking_lot::Mutex;
 use pqwg_aead::{Key, MAX_BATCH, Packet};
 
 use crate::handshake::{Outcome, Role};
 use crate::limits::{REJECT_AFTER_MESSAGES, REJECT_AFTER_TIME, REKEY_AFTER_MESSAGES};
+use crate::locks::Mutex;
 use crate::peer::PairingId;
 use crate::replay::ReplayWindow;
 use crate::time::Moment;

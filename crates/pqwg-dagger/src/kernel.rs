@@ -41,6 +41,9 @@ impl Kernel {
         static BEST: OnceLock<Kernel> = OnceLock::new();
         *BEST.get_or_init(|| {
             let portable = Kernel::portable();
+            if cfg!(feature = "library-crypto") {
+                return portable;
+            }
             let sound = |kernel: &Kernel| kernel.sample() == portable.sample();
             Kernel::vectorised().find(sound).unwrap_or(portable)
         })

@@ -51,8 +51,26 @@ impl<C: Cpu> Kernel for C {
     }
 }
 
+/// A secret key on the best kernel.
+#[cfg(not(feature = "library-crypto"))]
+pub(crate) struct Decapsulator(Decoder);
+
+#[cfg(not(feature = "library-crypto"))]
+impl Decapsulator {
+    pub(crate) fn new(key: &[u8; SECRET_KEY_LEN]) -> Decapsulator {
+        Decapsulator(best().prepare(key))
+    }
+
+    pub(crate) fn decapsulate(&self, ciphertext: &[u8; CIPHERTEXT_LEN]) -> SharedKey {
+        best().decapsulate(&self.0, ciphertext)
+    }
+}
+
 /// The fastest kernel that agrees with the portable one.
 pub(crate) fn best() -> &'static dyn Kernel {
+    if cfg!(feature = "library-crypto") {
+        return &Portable;
+    }
     static BEST: OnceLock<Box<dyn Kernel>> = OnceLock::new();
     let choose = || {
         let sound = vectorised().find(|kernel| agrees_with_portable(kernel.as_ref()));
@@ -94,9 +112,13 @@ pub(crate) fn agrees_with_portable(kernel: &dyn Kernel) -> bool {
 /// Overwrites the frames that `work` used. Unlike wiping named variables, this also reaches moved
 /// copies and spilled registers.
 pub(crate) fn then_wipe_stack<R>(work: impl FnOnce() -> R) -> R {
+    then_wipe::<STACK_BYTES, R>(work)
+}
+
+pub(crate) fn then_wipe<const BYTES: usize, R>(work: impl FnOnce() -> R) -> R {
     let result = Portable.run(work);
     Portable.run(|| {
-        black_box(&mut [0u8; STACK_BYTES]);
+        black_box(&mut [0u8; BYTES]);
     });
     result
 }

@@ -64,6 +64,9 @@
 //! Secrets live on the heap, so that moving them leaves no copy, and are wiped on drop. Each call
 //! ends by overwriting the stack that it may have used. Registers are not cleared. Nothing here
 //! starts a thread or opens a file, and 128 KiB of stack is enough even without optimisation.
+//!
+//! With the feature `library-crypto`, PQClean's code decapsulates in place of ours, and only the
+//! portable code encapsulates. That decoder needs up to 256 KiB of stack.
 
 mod cpu;
 mod decode;
@@ -71,6 +74,8 @@ mod encapsulate;
 mod field;
 mod keccak;
 mod kernel;
+#[cfg(feature = "library-crypto")]
+mod pqclean;
 #[cfg(test)]
 mod tests;
 
@@ -79,8 +84,11 @@ use std::fmt;
 use pq_mceliece::Algorithm;
 use zeroize::Zeroize;
 
-use decode::Decoder;
 use encapsulate::Matrix;
+#[cfg(not(feature = "library-crypto"))]
+use kernel::Decapsulator;
+#[cfg(feature = "library-crypto")]
+use pqclean::Decapsulator;
 
 /// Bytes in a public key.
 pub const PUBLIC_KEY_LEN: usize = 524_160;
@@ -102,7 +110,7 @@ pub fn keygen(seed: &[u8; 32]) -> (Vec<u8>, SecretKey) {
         keys.expect("the seed has 32 bytes")
     });
     let secret = secret.value().try_into().expect("the standard fixes its length");
-    (public.value().to_vec(), SecretKey(kernel::best().prepare(secret)))
+    (public.value().to_vec(), SecretKey(Decapsulator::new(secret)))
 }
 
 /// A public key, rearranged for encapsulation. It takes 512 KiB.
@@ -129,13 +137,13 @@ impl fmt::Debug for PublicKey {
 }
 
 /// A secret key, with the 39 KiB of tables that decoding needs. It is wiped on drop.
-pub struct SecretKey(Decoder);
+pub struct SecretKey(Decapsulator);
 
 impl SecretKey {
     /// Recovers the shared key. An invalid ciphertext gives a pseudorandom one, in the same time.
     #[must_use]
     pub fn decapsulate(&self, ciphertext: &[u8; CIPHERTEXT_LEN]) -> SharedKey {
-        kernel::best().decapsulate(&self.0, ciphertext)
+        self.0.decapsulate(ciphertext)
     }
 }
 

@@ -75,17 +75,18 @@ pub fn generate_key(suite: Suite) -> Result<PrivateKey, Error> {
         bytes[0] &= 0xf8;
         bytes[31] = bytes[31] & 0x7f | 0x40;
     }
-    Ok(PrivateKey::from_bytes(suite, *bytes))
+    Ok(PrivateKey::from_ref(suite, &bytes))
 }
 
 /// Makes a preshared key from the system's random generator.
 pub fn generate_preshared_key() -> Result<PresharedKey, Error> {
-    Ok(PresharedKey::from_bytes(*random_bytes()?))
+    Ok(PresharedKey::from_ref(&*random_bytes()?))
 }
 
-fn random_bytes() -> Result<Zeroizing<[u8; 32]>, Error> {
-    let mut bytes = Zeroizing::new([0; 32]);
-    getrandom::fill(&mut *bytes)
+/// Boxed, so that returning them leaves no copy.
+fn random_bytes() -> Result<Box<Zeroizing<[u8; 32]>>, Error> {
+    let mut bytes = Box::new(Zeroizing::new([0; 32]));
+    getrandom::fill(&mut bytes[..])
         .map_err(|error| Error::System(std::io::Error::other(format!("random bytes: {error}"))))?;
     Ok(bytes)
 }

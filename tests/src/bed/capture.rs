@@ -33,6 +33,8 @@ pub struct Packet {
     pub destination: SocketAddr,
     /// The protocol number, or for IPv6 the first next header.
     pub protocol: u8,
+    /// Its ECN field.
+    pub ecn: u8,
     /// What follows the UDP header, or for other protocols the IP header.
     pub payload: Vec<u8>,
 }
@@ -115,6 +117,7 @@ impl Packet {
             source: (source, ports.0).into(),
             destination: (destination, ports.1).into(),
             protocol,
+            ecn: if first >> 4 == 4 { bytes[1] & 3 } else { bytes[1] >> 4 & 3 },
             payload: payload.to_vec(),
         })
     }

@@ -80,6 +80,13 @@ impl Host {
         process
     }
 
+    /// Makes a link of the kernel's WireGuard, and configures it by [`Host::configure_with_wg`].
+    #[track_caller]
+    pub fn start_kernel_wireguard(&self, interface: &str, conf: impl Display) {
+        self.run(&format!("ip link add {interface} type wireguard"));
+        self.configure_with_wg(interface, conf);
+    }
+
     /// Waits for any WireGuard's control socket, gives it `conf` through `wg setconf`, and brings
     /// the link up with the file's Address and MTU (else 1420). Adds no routes.
     #[track_caller]

@@ -187,6 +187,24 @@ impl Process {
         self.family().into_iter().filter_map(cpu_time).sum()
     }
 
+    /// The writable memory of its [`family`](Self::family), with a label for each region.
+    pub fn writable_memory(&self) -> Vec<(String, Vec<u8>)> {
+        let read = |id: u32| {
+            let memory = File::open(format!("/proc/{id}/mem")).expect("root may read it");
+            let maps = fs::read_to_string(format!("/proc/{id}/maps")).expect("it is running");
+            let region = |line: &str| {
+                let (start, end) = line.split_once(" rw")?.0.split_once('-')?;
+                let [start, end] = [start, end].map(|hex| u64::from_str_radix(hex, 16).ok());
+                let mut bytes = vec![0; (end? - start?) as usize];
+                memory.read_exact_at(&mut bytes, start?).expect("it is stopped");
+                let role = if is_network_process(id) { "network process" } else { "parent" };
+                Some((format!("{role}, {line}"), bytes))
+            };
+            maps.lines().filter_map(region).collect::<Vec<_>>()
+        };
+        self.while_stopped(|| self.family().into_iter().flat_map(read).collect())
+    }
+
     /// One of its files under `/proc`, such as `status`.
     pub fn proc_file(&self, name: &str) -> String {
         fs::read_to_string(format!("/proc/{}/{name}", self.id()))

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 
 use serde_json::Value;
 
-use crate::{Host, wait_until};
+use crate::{Host, Process, wait_until};
 
 /// What a run of `ping` counted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -41,6 +41,35 @@ pub struct Iperf {
     pub bits_per_second: f64,
     /// The client's whole report.
     pub report: Value,
+}
+
+/// Fifty pings a second, for as long as something else goes on.
+pub struct Pinger(Process);
+
+impl Pinger {
+    /// Returns once the first answer has come.
+    pub fn start(host: &Host, target: &str) -> Pinger {
+        let process = host.spawn(&format!("ping -n -i 0.02 -c 6000 {target}"));
+        process.wait_for_log("bytes from");
+        Pinger(process)
+    }
+
+    /// Requires exactly one answer to each ping sent until now.
+    #[track_caller]
+    pub fn assert_no_loss(self) {
+        let so_far = self.answers().len();
+        wait_until("more pings are answered", || self.answers().len() > so_far + 2);
+        let mut answers = self.answers();
+        answers.sort_unstable();
+        let gaps: Vec<_> = answers.windows(2).filter(|pair| pair[1] != pair[0] + 1).collect();
+        assert!(answers[0] == 1 && gaps.is_empty(), "from {}, with gaps {gaps:?}", answers[0]);
+    }
+
+    fn answers(&self) -> Vec<u32> {
+        let sequence =
+            |line: &str| line.split_once("icmp_seq=")?.1.split_once(" ttl")?.0.parse().ok();
+        self.0.stdout().lines().filter_map(sequence).collect()
+    }
 }
 
 impl Host {

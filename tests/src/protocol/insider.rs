@@ -7,10 +7,9 @@
 use std::sync::OnceLock;
 
 use aws_lc_rs::agreement::{self, UnparsedPublicKey, X25519};
-use blake2::digest::{Digest, KeyInit, Mac, consts::U16};
-use blake2::{Blake2s256, Blake2sMac};
 use libcrux_ml_kem::{mlkem768, mlkem1024};
-use pqwg_core::{PresharedKey, PublicKey, Suite};
+use pqwg_aead::blake2s::{Hmac, hash, mac};
+use pqwg_core::{PresharedKey, PrivateKey, PublicKey, Suite};
 
 use super::fixtures::{KEYS_PER_SUITE, key};
 
@@ -20,8 +19,7 @@ pub type Key = [u8; 32];
 /// Replaces the datagram's mac1, if it is long enough to have one.
 pub fn fix_mac1(datagram: &mut [u8], key: &Key) {
     let Some(covered) = datagram.len().checked_sub(32) else { return };
-    let keyed = Blake2sMac::<U16>::new_from_slice(key).expect("BLAKE2s takes 32 key bytes");
-    let mac1 = keyed.chain_update(&datagram[..covered]).finalize().into_bytes();
+    let mac1 = mac(key, &datagram[..covered]);
     datagram[covered..][..16].copy_from_slice(&mac1);
 }
 
@@ -59,7 +57,7 @@ pub fn mac_key(
         inputs.push(decapsulate(suite, responder, ct1).to_vec());
     }
     if !e_i.is_empty() {
-        let s_r = derive(suite, responder, "x25519");
+        let s_r = derive(&key(suite, responder), "x25519");
         inputs.extend([dh(&s_r, e_i), dh(&s_r, &public_i.as_bytes()[..32])]);
     }
     let start = hash(&[b"pqwg v1 ", suite.name().as_bytes()]);
@@ -72,7 +70,7 @@ pub fn mac_key(
 
 fn decapsulate(suite: Suite, responder: usize, ct1: &[u8]) -> Key {
     const FITS: &str = "the suite fixes the length";
-    let coins = [derive(suite, responder, "kem"), derive(suite, responder, "kem z")];
+    let coins = ["kem", "kem z"].map(|purpose| derive(&key(suite, responder), purpose));
     let both = coins.as_flattened().try_into().expect(FITS);
     match ct1.len() {
         1088 => {
@@ -99,8 +97,9 @@ fn dh(secret: &Key, public: &[u8]) -> Vec<u8> {
     agreement::agree(&secret, public, (), |shared| Ok(shared.to_vec())).expect("the key is honest")
 }
 
-fn derive(suite: Suite, number: usize, purpose: &str) -> Key {
-    kdf(1, key(suite, number).expose_bytes(), format!("pqwg v1 {suite} {purpose}").as_bytes())
+/// One of the secrets that a post-quantum private key stands for.
+pub fn derive(private: &PrivateKey, purpose: &str) -> Key {
+    kdf(1, private.expose_bytes(), format!("pqwg v1 {} {purpose}", private.suite()).as_bytes())
 }
 
 fn id(public: &PublicKey) -> Key {
@@ -123,16 +122,6 @@ fn id(public: &PublicKey) -> Key {
 
 /// The `n`th output of the key derivation.
 fn kdf(n: u8, key: &Key, input: &[u8]) -> Key {
-    let extracted = hmac(key, input);
-    let next = |previous: Key, number| hmac(&extracted, &[&previous[..], &[number]].concat());
-    (2..=n).fold(hmac(&extracted, &[1]), next)
-}
-
-fn hmac(key: &Key, input: &[u8]) -> Key {
-    let padded = |pad: u8| [key.map(|byte| byte ^ pad), [pad; 32]];
-    hash(&[padded(0x5c).as_flattened(), &hash(&[padded(0x36).as_flattened(), input])])
-}
-
-fn hash(parts: &[&[u8]]) -> Key {
-    Blake2s256::digest(parts.concat()).into()
+    let hmac = Hmac::new(&Hmac::new(key).tag(&[input]));
+    (2..=n).fold(hmac.tag(&[&[1]]), |previous, number| hmac.tag(&[&previous, &[number]]))
 }

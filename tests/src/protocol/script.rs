@@ -3,8 +3,7 @@
 //! The fuzz targets `datagram` and `datagram_mac1` run this, and so do the seeded tests. Starting
 //! from real traffic reaches states that loose bytes never would.
 
-use std::collections::HashMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, SystemTime};
 
 use pqwg_core::{Change, Counters, Device, Now, Output, Path, PeerConfig, PresharedKey, Suite};
@@ -93,7 +92,6 @@ struct Scene {
     next: usize,
     /// The packets that each side may still receive.
     owed: [Vec<Vec<u8>>; 2],
-    mac_keys: HashMap<Sid, insider::Key>,
 }
 
 impl Scene {
@@ -108,13 +106,15 @@ impl Scene {
             seen: Vec::new(),
             next: 0,
             owed: Default::default(),
-            mac_keys: HashMap::new(),
         };
         for (us, them) in [(0, 1), (1, 0)] {
             let mut peer = PeerConfig::new(key(suite, them).public_key());
             (peer.endpoint, peer.preshared_key) = (Some(address(them)), scene.psk.clone());
-            let prefixes = [format!("10.0.0.{them}"), format!("fd00::{them}")];
-            peer.allowed_ips = prefixes.iter().flat_map(|prefix| prefix.parse()).collect();
+            let inner = [
+                IpAddr::from([10, 0, 0, them as u8]),
+                [0xfd00, 0, 0, 0, 0, 0, 0, them as u16].into(),
+            ];
+            peer.allowed_ips = inner.map(Into::into).into();
             let keys = scene.suites().map(|suite| key(suite, us));
             let change = keys.into_iter().fold(Change::new(), Change::set_private_key);
             let applied =
@@ -149,6 +149,10 @@ impl Scene {
                 self.send(side, packet);
             }
             (3, _) => self.wait(Duration::from_millis(u64::from(script.byte()).pow(2) * 4)),
+            #[cfg(fuzzing)]
+            (4, _) if self.attacker == Attacker::Insider && script.byte() < 255 => {
+                pqwg_core::fuzzing::put_under_load(&self.devices[side], self.now());
+            }
             (4, _) if self.attacker == Attacker::Insider => self.overload(side),
             (5, Some(replay)) => self.receive(side, source, vec![replay]),
             (6..=8, Some(mut datagram)) => {
@@ -230,8 +234,10 @@ impl Scene {
     fn inject(&mut self, side: usize, source: SocketAddr, mut datagram: Vec<u8>) {
         self.fix_mac1(side, &mut datagram);
         // mac2 is not always checked, so a datagram that differs only there is a replay.
-        let covered = |datagram: &[u8]| datagram[..datagram.len().saturating_sub(16)].to_vec();
-        let is_replay = self.seen.iter().any(|(_, seen)| covered(seen) == covered(&datagram));
+        let covered = ..datagram.len().saturating_sub(16);
+        let is_copy =
+            |seen: &[u8]| seen.len() == datagram.len() && seen[covered] == datagram[covered];
+        let is_replay = self.seen.iter().any(|(_, seen)| is_copy(seen));
         let before = self.seen.len();
         self.receive(side, source, vec![datagram]);
         if self.attacker == Attacker::Outsider && !is_replay {
@@ -260,8 +266,8 @@ impl Scene {
             ) if self.suites().contains(&suite) => {
                 Some(insider::public_mac1_key(&key(suite, side).public_key()))
             }
-            Some(Header::RespHello { sid_i, .. } | Header::InitConf { sid_i, .. }) => {
-                self.mac_key(sid_i)
+            Some(Header::RespHello { sid_i, sid_r, .. } | Header::InitConf { sid_i, sid_r }) => {
+                self.mac_key(side, [sid_i, sid_r])
             }
             _ => None,
         };
@@ -270,7 +276,14 @@ impl Scene {
         }
     }
 
-    fn mac_key(&mut self, sid: Sid) -> Option<insider::Key> {
+    /// The fuzzer's stand-in cryptography is not the specification's.
+    #[cfg(fuzzing)]
+    fn mac_key(&self, side: usize, sids: [Sid; 2]) -> Option<insider::Key> {
+        sids.into_iter().find_map(|sid| pqwg_core::fuzzing::mac_key(&self.devices[side], sid))
+    }
+
+    #[cfg(not(fuzzing))]
+    fn mac_key(&self, _: usize, [sid, _]: [Sid; 2]) -> Option<insider::Key> {
         let (mut body, mut responder) = (Vec::new(), None);
         for (to, datagram) in &self.seen {
             if matches!(Header::read(datagram), Some(Header::InitHello { sid_i, .. }) if sid_i == sid)
@@ -281,7 +294,7 @@ impl Scene {
         }
         let responder = responder.filter(|_| self.suite.is_post_quantum())?;
         let (suite, keys, psk) = (self.suite, [1 - responder, responder], self.psk.as_ref());
-        Some(*self.mac_keys.entry(sid).or_insert_with(|| insider::mac_key(suite, keys, psk, &body)))
+        Some(insider::mac_key(suite, keys, psk, &body))
     }
 
     fn receive(&mut self, side: usize, source: SocketAddr, mut batch: Vec<Vec<u8>>) {

@@ -4,9 +4,7 @@ use std::thread;
 use std::time::{Duration, SystemTime};
 
 use pqwg_core::Suite;
-use pqwg_tests::{Conf, Host, Packet, Pair, Process};
-
-use crate::inspect::Pinger;
+use pqwg_tests::{Conf, Host, Packet, Pair, Pinger, Process};
 
 /// The initiator rekeys 120 s after a handshake. Traffic starts before that, and ends after.
 const QUIET: Duration = Duration::from_secs(113);

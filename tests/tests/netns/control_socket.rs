@@ -7,9 +7,9 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use pqwg_tests::{Conf, Host, Keys, PATIENCE, Pair, wait_until};
+use pqwg_tests::{Conf, Host, Keys, PATIENCE, Pair, Pinger, wait_until};
 
-use crate::inspect::{Pinger, start_with_wg, wg_peer};
+use crate::inspect::{start_with_wg, wg_peer};
 
 const SOCKET: &str = "/var/run/wireguard/wg0.sock";
 

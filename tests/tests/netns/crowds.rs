@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::fs;
 
 use pqwg_core::Fingerprint;
-use pqwg_tests::{Conf, Crowd, PATIENCE, Pair, pqwgd_path, wait_until};
+use pqwg_tests::{Conf, Crowd, PATIENCE, Pair, Pinger, pqwgd_path, wait_until};
 
-use crate::inspect::{Pinger, start_with_wg};
+use crate::inspect::start_with_wg;
 
 fn hub_conf(pair: &Pair) -> Conf {
     Conf::new(&pair.a_keys).set("Address", "10.0.0.1/8").set("ListenPort", 51820)

@@ -1,9 +1,9 @@
-//! What an operator would look at: `wg show`, `pqwgd show`, metrics, and a ping left running.
+//! What an operator would look at: `wg show`, `pqwgd show` and the metrics.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use pqwg_tests::{Conf, Host, Keys, Process, wait_until};
+use pqwg_tests::{Conf, Host, Keys, Process};
 use serde_json::Value;
 
 /// The value for `Metrics` that [`metrics`] reads.
@@ -44,33 +44,4 @@ pub fn drops(host: &Host, cause: &str) -> u64 {
     let name = format!("pqwg_drops_total{{cause=\"{cause}\"}} ");
     let count = page.lines().find_map(|line| line.strip_prefix(&name)?.parse().ok());
     count.unwrap_or_else(|| panic!("no {name}in:\n{page}"))
-}
-
-/// Fifty pings a second, for as long as something else goes on.
-pub struct Pinger(Process);
-
-impl Pinger {
-    /// Returns once the first answer has come.
-    pub fn start(host: &Host, target: &str) -> Pinger {
-        let process = host.spawn(&format!("ping -n -i 0.02 -c 6000 {target}"));
-        process.wait_for_log("bytes from");
-        Pinger(process)
-    }
-
-    /// Requires exactly one answer to each ping sent until now.
-    #[track_caller]
-    pub fn assert_no_loss(self) {
-        let so_far = self.answers().len();
-        wait_until("more pings are answered", || self.answers().len() > so_far + 2);
-        let mut answers = self.answers();
-        answers.sort_unstable();
-        let gaps: Vec<_> = answers.windows(2).filter(|pair| pair[1] != pair[0] + 1).collect();
-        assert!(answers[0] == 1 && gaps.is_empty(), "from {}, with gaps {gaps:?}", answers[0]);
-    }
-
-    fn answers(&self) -> Vec<u32> {
-        let sequence =
-            |line: &str| line.split_once("icmp_seq=")?.1.split_once(" ttl")?.0.parse().ok();
-        self.0.stdout().lines().filter_map(sequence).collect()
-    }
 }

@@ -11,6 +11,8 @@ mod control;
 mod control_socket;
 mod crowds;
 mod datapath;
+mod dead_keys;
+mod ecn;
 mod host;
 mod inspect;
 mod keys;

@@ -7,9 +7,9 @@ use std::net::{IpAddr, TcpListener, UdpSocket};
 use std::thread;
 
 use page::Page;
-use pqwg_tests::{Bridge, Conf, Host, Keys, PATIENCE, connect, wait_until, wireguard_go_path};
-
-use crate::inspect::Pinger;
+use pqwg_tests::{
+    Bridge, Conf, Host, Keys, PATIENCE, Pinger, connect, wait_until, wireguard_go_path,
+};
 
 const GETTING_STARTED: &str = include_str!("../../../docs/getting-started.md");
 const RECIPES: &str = include_str!("../../../docs/recipes.md");

@@ -3,9 +3,9 @@
 use std::thread;
 
 use pqwg_core::Suite;
-use pqwg_tests::{Bridge, Conf, Host, Keys, Pair, wait_until};
+use pqwg_tests::{Bridge, Conf, Host, Keys, Pair, Pinger, wait_until};
 
-use crate::inspect::{METRICS, Pinger, drops, peer_status};
+use crate::inspect::{METRICS, drops, peer_status};
 
 fn hub_conf<'a>(keys: impl IntoIterator<Item = &'a Keys>) -> Conf {
     let mut keys = keys.into_iter();

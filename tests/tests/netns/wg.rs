@@ -1,8 +1,8 @@
 //! The real `wg` and `wg-quick`.
 
-use pqwg_tests::{Conf, Host, Keys, Pair, wait_until};
+use pqwg_tests::{Conf, Host, Keys, Pair, Pinger, wait_until};
 
-use crate::inspect::{Pinger, peer_status, start_with_wg, wg_peer};
+use crate::inspect::{peer_status, start_with_wg, wg_peer};
 
 const NO_KEY: &str = "AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA=";
 

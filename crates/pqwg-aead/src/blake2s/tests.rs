@@ -1,4 +1,4 @@
-use blake2::digest::{Digest, KeyInit, Mac, consts::U16};
+use blake2::digest::{Digest as _, KeyInit, Mac, consts::U16};
 use blake2::{Blake2s256, Blake2sMac};
 
 use super::*;
@@ -13,64 +13,61 @@ fn library_hmac(key: &[u8; 32], message: &[u8]) -> [u8; 32] {
 }
 
 /// For the constant-time check, since a hash runs only what won the timing.
-pub(crate) fn compress_on_every_kernel(secret: &[u8; 32]) {
-    let (blocks, [mut first, mut second]) = ([padded(secret, 0)], [State::new(0, 32); 2]);
-    portable::compress((&mut first, &blocks), Some((&mut second, &blocks)));
-    #[cfg(target_arch = "x86_64")]
-    for kernel in avx2::Kernel::supported() {
-        kernel.compress((&mut first, &blocks), Some((&mut second, &blocks)));
+pub(crate) fn hash_on_every_backend(secret: &[u8; 32]) {
+    for backend in Backend::supported() {
+        std::hint::black_box(Hmac::on(backend, secret).tag_and_hash(&[secret], &[secret]));
     }
-    std::hint::black_box((first, second));
 }
 
 #[test]
 fn every_length_and_split_agrees_with_the_library() {
     let bytes: Vec<u8> = (0..=255).collect();
-    let (key, hmac) = ([0xa5; 32], Hmac::new(&[0xa5; 32]));
+    let key = [0xa5; 32];
     for len in 0..=200 {
         let message = &bytes[..len];
         let (digest, tag) = (library_hash(message), library_hmac(&key, message));
         let library_mac = |key: &[u8]| -> [u8; 16] {
-            Blake2sMac::<U16>::new_from_slice(key)
-                .unwrap()
-                .chain_update(message)
-                .finalize()
-                .into_bytes()
-                .into()
+            let keyed = Blake2sMac::<U16>::new_from_slice(key).unwrap();
+            keyed.chain_update(message).finalize().into_bytes().into()
         };
-        assert_eq!(
-            (mac(&key, message), mac(&[1; 16], message)),
-            (library_mac(&key), library_mac(&[1; 16]))
-        );
-        for split in 0..=len {
-            let parts = [&message[..split], &[], &message[split..], &[]];
-            assert_eq!((hash(&parts), hmac.tag(&parts)), (digest, tag));
-            assert_eq!(hmac.tag_and_hash(&parts, &parts[..1]), (tag, library_hash(parts[0])));
-            assert_eq!(
-                hmac.tag_and_hash(&parts[..1], &parts),
-                (library_hmac(&key, parts[0]), digest)
-            );
+        assert_eq!(mac(&key, message), library_mac(&key));
+        assert_eq!(mac(&[1; 16], message), library_mac(&[1; 16]));
+        for hmac in Backend::supported().map(|backend| Hmac::on(backend, &key)) {
+            for split in 0..=len {
+                let parts = [&message[..split], &[], &message[split..], &[]];
+                assert_eq!((hash(&parts), hmac.tag(&parts)), (digest, tag));
+                assert_eq!(hmac.tag_and_hash(&parts, &parts[..1]), (tag, library_hash(parts[0])));
+                assert_eq!(
+                    hmac.tag_and_hash(&parts[..1], &parts),
+                    (library_hmac(&key, parts[0]), digest)
+                );
+            }
         }
     }
 }
 
-#[cfg(target_arch = "x86_64")]
-proptest::proptest! {
-    #[test]
-    fn every_kernel_equals_its_portable_twin(
-        inputs: [([u32; 8], u64, bool, [Block; 3]); 2],
-        count in 1..=3usize,
-    ) {
-        let states = inputs.map(|(words, len, last, _)| State { words, len, last });
-        let blocks = [&inputs[0].3[..count], &inputs[1].3[..count]];
-        let [mut first, mut second] = states;
-        portable::compress((&mut first, blocks[0]), Some((&mut second, blocks[1])));
-        for kernel in avx2::Kernel::supported() {
-            let ([mut low, mut high], mut alone) = (states, states[1]);
-            kernel.compress((&mut low, blocks[0]), Some((&mut high, blocks[1])));
-            kernel.compress((&mut alone, blocks[1]), None);
-            assert_eq!([low.words, high.words], [first.words, second.words]);
-            assert_eq!(alone.words, second.words);
+/// The self-test of RFC 7693, appendix E: a hash of 48 keyed and unkeyed hashes.
+#[test]
+fn every_backend_matches_the_vectors_of_rfc_7693() {
+    fn fibonacci_bytes(len: usize) -> Vec<u8> {
+        let start = (0xdead_4bad_u32.wrapping_mul(len as u32), 1);
+        let pairs = std::iter::successors(Some(start), |&(a, b)| Some((b, a.wrapping_add(b))));
+        pairs.skip(1).take(len).map(|(_, sum)| (sum >> 24) as u8).collect()
+    }
+    for backend in Backend::supported() {
+        let mut digests = Vec::new();
+        for digest_len in [16, 20, 28, 32] {
+            let key = padded(&fibonacci_bytes(digest_len), 0);
+            for message in [0, 3, 64, 65, 255, 1024].map(fibonacci_bytes) {
+                let plain = backend.start(0, digest_len).finish(&[&message]);
+                let keyed = backend.start(digest_len, digest_len).finish(&[&key, &message]);
+                digests.extend_from_slice(&plain[..digest_len]);
+                digests.extend_from_slice(&keyed[..digest_len]);
+            }
         }
+        assert_eq!(
+            hex::encode(backend.start(0, 32).finish(&[&digests])),
+            "6a411f08ce25adcdfb02aba641451cec53c598b24f4fc787fbdc88797f4c1dfe"
+        );
     }
 }

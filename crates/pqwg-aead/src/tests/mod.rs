@@ -1,15 +1,16 @@
 //! Every kernel that this CPU has, the modelled AVX-512 and the portable twin, against the library.
 
-use num_bigint::BigUint;
+mod poly1305;
+mod wycheproof_vectors;
+
 use pqwg_tests::secrets;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use crate::avx512::Model;
-use crate::batch::{self, GROUP, Kernel};
+use crate::batch;
 use crate::blake2s;
 use crate::dispatch::Backend;
-use crate::poly1305::OneTimeKey;
 use crate::portable::Portable;
 use crate::{Key, MAX_BATCH, Packet, TAG_LEN};
 
@@ -194,88 +195,6 @@ proptest! {
             }
         });
     }
-
-    /// Keys that come from ChaCha20 never reach the rare carries. These do.
-    #[test]
-    fn poly1305_carries_at_the_extremes(
-        key in extreme_bytes(4..=4),
-        mut text in extreme_bytes(0..=70),
-    ) {
-        let key: OneTimeKey = key.try_into().expect("four words are 32 bytes");
-        check_poly1305(&key, &mut text);
-    }
-}
-
-fn extreme_bytes(words: std::ops::RangeInclusive<usize>) -> impl Strategy<Value = Vec<u8>> {
-    let word =
-        prop_oneof![4 => Just(u64::MAX), 2 => 0..3u64, 1 => u64::MAX - 8.., 1 => any::<u64>()];
-    prop::collection::vec(word.prop_map(u64::to_le_bytes), words).prop_map(|words| words.concat())
-}
-
-#[test]
-fn poly1305_reduces_fully_around_the_prime() {
-    // With r = 1, h is the sum of the blocks: here from 10 below the prime to 10 above.
-    let mut key = [0; 32];
-    key[0] = 1;
-    for below in 0..=20u128 {
-        let lengths_block = 32 << 64;
-        let block = (u128::MAX - lengths_block) - below;
-        check_poly1305(&key, &mut [block.to_le_bytes(), 6u128.to_le_bytes()].concat());
-        // And through the routes for long packets. 32 more zero blocks add 8·2^130, which is 40.
-        let block = block - (512 << 64) - 40;
-        let blocks = [[block, 6].as_slice(), &[0; 32]].concat();
-        check_poly1305(&key, &mut blocks.into_iter().flat_map(u128::to_le_bytes).collect());
-    }
-}
-
-#[test]
-fn poly1305_of_the_largest_key_and_blocks() {
-    for len in (0..=600).chain([4096]) {
-        check_poly1305(&[0xff; 32], &mut vec![0xff; len]);
-    }
-}
-
-/// Compares each Poly1305 with the definition, in arbitrary precision.
-fn check_poly1305(key: &OneTimeKey, text: &mut Vec<u8>) {
-    let len = text.len();
-    let mut message = text.clone();
-    message.resize(len.next_multiple_of(16) + 8, 0);
-    message.extend((len as u64).to_le_bytes());
-    let prime = (BigUint::from(1u8) << 130) - 5u8;
-    let clamp = BigUint::from(0x0fff_fffc_0fff_fffc_0fff_fffc_0fff_ffff_u128);
-    let r = BigUint::from_bytes_le(&key[..16]) & clamp;
-    let h = message.chunks(16).fold(BigUint::ZERO, |h, block| {
-        (h + BigUint::from_bytes_le(&[block, &[1]].concat())) * &r % &prime
-    });
-    let mut expected = (h + BigUint::from_bytes_le(&key[16..])).to_bytes_le();
-    expected.resize(TAG_LEN, 0);
-
-    text.resize(len + TAG_LEN, 0);
-    check_tags(Portable, key, text, &expected, "scalar");
-    check_tags(Model, key, text, &expected, "modelled IFMA");
-    #[cfg(target_arch = "x86_64")]
-    {
-        if let Some(cpu) = crate::avx512::Avx512::detect() {
-            check_tags(cpu, key, text, &expected, "IFMA");
-        }
-        if let Some(cpu) = crate::avx2::Avx2::detect() {
-            assert_eq!(
-                cpu.interleaved_tag(key, &Packet { counter: 0, data: text }),
-                *expected,
-                "assembly"
-            );
-        }
-    }
-}
-
-/// Alone and in a full group, which take different routes.
-fn check_tags(kernel: impl Kernel, key: &OneTimeKey, data: &[u8], expected: &[u8], name: &str) {
-    for count in [1, GROUP] {
-        let mut batch = Batch(vec![(0, data.to_vec()); count]);
-        let mut tags = [[0; TAG_LEN]; GROUP];
-        kernel.tags(&vec![*key; count], &batch.packets(), &mut tags);
-        assert_eq!(tags[..count], vec![expected; count], "{name}");
-    }
 }
 
 #[test]
@@ -299,7 +218,7 @@ fn constant_time() {
     secrets::conceal(&mut *key.bytes);
     let (tag, digest) = blake2s::Hmac::new(&key.bytes).tag_and_hash(&[&*key.bytes], &[&*key.bytes]);
     assert_ne!(secrets::reveal(&blake2s::mac(&tag, &digest)), [0; 16]);
-    blake2s::tests::compress_on_every_kernel(&key.bytes);
+    blake2s::tests::hash_on_every_backend(&key.bytes);
     let kernels = Backend::supported().filter(|backend| !matches!(backend, Backend::Library));
     for subject in kernels.map(Subject::Backend).chain([Subject::Portable]) {
         for lengths in [[1, 16, 63, 64, 65, 130], [1420, 1424, 700, 1, 513, 2000]] {
@@ -315,4 +234,10 @@ fn constant_time() {
             }
         }
     }
+}
+
+#[test]
+#[cfg(feature = "library-crypto")]
+fn no_kernel_runs_with_library_crypto() {
+    assert_eq!(crate::backend_names().collect::<Vec<_>>(), ["aws-lc-rs"]);
 }

@@ -23,6 +23,9 @@ use crate::{Fingerprint, Path};
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 struct Origin(IpAddr);
 
+const SOURCE_BITS: u32 = 64;
+const SITE_BITS: u32 = 48;
+
 impl Origin {
     /// Keeps this many bits of an IPv6 address.
     fn within(self, bits: u32) -> Origin {
@@ -35,7 +38,7 @@ impl Origin {
 
 impl From<SocketAddr> for Origin {
     fn from(source: SocketAddr) -> Origin {
-        Origin(source.ip().to_canonical()).within(64)
+        Origin(source.ip().to_canonical()).within(SOURCE_BITS)
     }
 }
 
@@ -48,12 +51,16 @@ pub struct Admission {
 }
 
 impl Admission {
-    /// True while the queue or the pool is half full, and for a second after.
+    /// True while the pool is half full or the queue is backed up, and for a second after.
     pub fn is_under_load(&mut self, now: Moment) -> bool {
-        if self.pool.is_half_full() || self.queue.is_half_full() {
-            self.loaded_until = now + LOAD_LINGERS;
+        if self.pool.is_half_full() || self.queue.is_backed_up(now) {
+            self.note_load(now);
         }
         now < self.loaded_until
+    }
+
+    pub fn note_load(&mut self, now: Moment) {
+        self.loaded_until = now + LOAD_LINGERS;
     }
 
     /// Takes one datagram. True if that gives `next` something new to serve.

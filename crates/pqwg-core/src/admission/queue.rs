@@ -2,7 +2,7 @@
 //!
 //! Serving a message costs budget, and its confirmation gives the cost back. Honest crowds are
 //! thus served as fast as the CPU allows, even from behind one address, while work that leads
-//! nowhere is held to a small share of a core. A flood then fills the queue, which is what puts
+//! nowhere is held to a small share of a core. A flood then backs up, which is what puts
 //! the responder under load and makes it ask for cookies.
 //!
 //! Sites take turns, and within a site its flows do. So a /48 full of sources counts as one.
@@ -10,8 +10,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use super::Origin;
 use super::ranking::{Ranking, Turn};
+use super::{Origin, SITE_BITS};
 use crate::counters::AtomicCounters;
 use crate::limits::REKEY_TIMEOUT;
 use crate::rate::Rate;
@@ -26,6 +26,8 @@ const OVERALL: Rate = Rate { cost: Duration::from_millis(1), burst: 1024 };
 const PER_SITE: Rate = Rate { cost: Duration::from_millis(50), burst: 256 };
 /// Loading a Classic McEliece key takes about as long as reading this many messages.
 const KEY_LOAD: u32 = 32;
+/// A message that waits this long for budget shows a flood, however short the queue is.
+const LONG_WAIT: Duration = Duration::from_secs(1);
 /// How long service rests once the budget is spent.
 const PAUSE: Duration = Duration::from_millis(10);
 
@@ -42,7 +44,7 @@ struct Site(Flow);
 
 impl Flow {
     fn site(self) -> Site {
-        Site(Flow { origin: self.origin.within(48), ..self })
+        Site(Flow { origin: self.origin.within(SITE_BITS), ..self })
     }
 }
 
@@ -74,6 +76,8 @@ impl Waiting {
 pub struct FairQueue {
     /// Each flow's in the order of their tickets.
     messages: BTreeMap<(Flow, i64), Box<Waiting>>,
+    /// The same messages, by their tickets.
+    arrivals: BTreeMap<i64, (Flow, Moment)>,
     sites: Ranking<(), Site>,
     flows: Ranking<Site, Flow>,
     last_ticket: i64,
@@ -85,8 +89,9 @@ pub struct FairQueue {
 }
 
 impl FairQueue {
-    pub fn is_half_full(&self) -> bool {
+    pub fn is_backed_up(&self, now: Moment) -> bool {
         self.messages.len() >= CAPACITY / 2
+            || !OVERALL.allows(self.overall_bucket, now) && self.overdue(LONG_WAIT, now).is_some()
     }
 
     /// True if `pop` is worth calling before the pause ends.
@@ -104,6 +109,7 @@ impl FairQueue {
         );
         self.flows.update((site, flow), self.flows.turn_of(flow).unwrap_or(start), 1);
         self.messages.insert((flow, back.ticket), Box::new(message));
+        self.arrivals.insert(back.ticket, (flow, now));
 
         if self.messages.len() > CAPACITY {
             self.shed();
@@ -118,24 +124,21 @@ impl FairQueue {
         now: Moment,
         counters: &AtomicCounters,
     ) -> Option<Waiting> {
-        while OVERALL.allows(self.overall_bucket, now)
+        while let Some(flow) = self.overdue(REKEY_TIMEOUT, now) {
+            self.drop_oldest(flow);
+            counters.dropped(DropCause::Overloaded, 1);
+        }
+        if OVERALL.allows(self.overall_bucket, now)
             && let Some((site, turn)) = self.sites.first(())
             && (!under_load || turn.due <= now)
         {
             let (flow, _) = self.flows.first(site)?;
-            let message = self.take_oldest(flow)?;
-            let is_fresh = now < message.arrived + REKEY_TIMEOUT;
-            if is_fresh {
-                OVERALL.charge(&mut self.overall_bucket, now);
-                PER_SITE.charge(self.bucket_of(site, now), now);
-            }
+            OVERALL.charge(&mut self.overall_bucket, now);
+            PER_SITE.charge(self.bucket_of(site, now), now);
             let back = self.back_of_line(now);
             self.flows.update((site, flow), back, -1);
             self.sites.update(((), site), self.within_rate(site, back, now), -1);
-            if is_fresh {
-                return Some(message);
-            }
-            counters.dropped(DropCause::Overloaded, 1);
+            return self.take_oldest(flow);
         }
         let is_waiting = !self.messages.is_empty();
         if !is_waiting {
@@ -197,19 +200,29 @@ impl FairQueue {
         self.buckets.entry(site).or_default()
     }
 
+    /// The flow of the oldest message, if that has waited so long.
+    fn overdue(&self, wait: Duration, now: Moment) -> Option<Flow> {
+        let (_, &(flow, arrived)) = self.arrivals.first_key_value()?;
+        (arrived + wait <= now).then_some(flow)
+    }
+
     /// Drops the oldest message of the longest flow of the longest site.
     fn shed(&mut self) {
-        if let Some((site, site_turn)) = self.sites.longest(())
-            && let Some((flow, flow_turn)) = self.flows.longest(site)
-        {
-            self.take_oldest(flow);
-            self.flows.update((site, flow), flow_turn, -1);
-            self.sites.update(((), site), site_turn, -1);
+        if let Some(flow) = self.sites.longest(()).and_then(|site| self.flows.longest(site)) {
+            self.drop_oldest(flow);
         }
+    }
+
+    /// Costs nobody a turn.
+    fn drop_oldest(&mut self, flow: Flow) {
+        self.take_oldest(flow);
+        self.flows.shorten((flow.site(), flow));
+        self.sites.shorten(((), flow.site()));
     }
 
     fn take_oldest(&mut self, flow: Flow) -> Option<Waiting> {
         let (&oldest, _) = self.messages.range((flow, 0)..=(flow, i64::MAX)).next()?;
+        self.arrivals.remove(&oldest.1);
         self.messages.remove(&oldest).map(|message| *message)
     }
 }

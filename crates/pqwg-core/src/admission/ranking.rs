@@ -51,14 +51,20 @@ impl<Group: Copy + Ord, Line: Copy + Eq + Hash> Ranking<Group, Line> {
         }
     }
 
+    pub fn shorten(&mut self, (group, line): (Group, Line)) {
+        if let Some(turn) = self.turn_of(line) {
+            self.update((group, line), turn, -1);
+        }
+    }
+
     pub fn first(&self, group: Group) -> Option<(Line, Turn)> {
         let mut lines = self.by_turn.range((group, Turn::FIRST)..=(group, Turn::LAST));
         lines.next().map(|(&(_, turn), &line)| (line, turn))
     }
 
     /// Of several, the one whose turn is last.
-    pub fn longest(&self, group: Group) -> Option<(Line, Turn)> {
+    pub fn longest(&self, group: Group) -> Option<Line> {
         let all = (group, 0, Turn::FIRST)..=(group, usize::MAX, Turn::LAST);
-        self.by_length.range(all).next_back().map(|(&(.., turn), &line)| (line, turn))
+        self.by_length.range(all).next_back().map(|(_, &line)| line)
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::SocketAddr;
 
-use super::Origin;
+use super::{Origin, SITE_BITS, SOURCE_BITS};
 use crate::counters::AtomicCounters;
 use crate::limits::REASSEMBLY_TIMEOUT;
 use crate::time::Moment;
@@ -11,7 +11,8 @@ use crate::wire::{Part, Sid};
 use crate::{DropCause, Fingerprint};
 
 const SLOTS: usize = 1024;
-const SLOTS_PER_ORIGIN_UNDER_LOAD: usize = 16;
+/// How many slots the senders in one prefix of each length may have, under load.
+const SHARES: [(u32, usize); 2] = [(SOURCE_BITS, 16), (SITE_BITS, 64)];
 
 /// One message's datagrams so far. All must be of the same message type and suite.
 #[derive(Default)]
@@ -52,7 +53,8 @@ struct Slot {
 pub struct Pool {
     slots: BTreeMap<Serial, Slot>,
     by_message: HashMap<Message, Serial>,
-    by_origin: BTreeSet<(Origin, Serial)>,
+    /// For each of `SHARES`.
+    by_origin: [BTreeSet<(Origin, Serial)>; 2],
     next_serial: Serial,
 }
 
@@ -96,10 +98,11 @@ impl Pool {
     }
 
     fn make_room(&mut self, origin: Origin, under_load: bool, counters: &AtomicCounters) {
-        if under_load {
-            let newest_first = self.by_origin.range((origin, 0)..=(origin, Serial::MAX)).rev();
-            let excess: Vec<Serial> =
-                newest_first.skip(SLOTS_PER_ORIGIN_UNDER_LOAD - 1).map(|entry| entry.1).collect();
+        for (share, (bits, limit)) in SHARES.into_iter().enumerate().filter(|_| under_load) {
+            let origin = origin.within(bits);
+            let newest_first =
+                self.by_origin[share].range((origin, 0)..=(origin, Serial::MAX)).rev();
+            let excess: Vec<Serial> = newest_first.skip(limit - 1).map(|entry| entry.1).collect();
             counters.dropped(DropCause::Incomplete, excess.len());
             excess.into_iter().for_each(|serial| self.free(serial));
         }
@@ -115,7 +118,9 @@ impl Pool {
             Slot { message, expires: now + REASSEMBLY_TIMEOUT, assembly: Assembly::default() };
         self.slots.insert(serial, slot);
         self.by_message.insert(message, serial);
-        self.by_origin.insert((message.0.into(), serial));
+        for (slots, (bits, _)) in self.by_origin.iter_mut().zip(SHARES) {
+            slots.insert((Origin::from(message.0).within(bits), serial));
+        }
         serial
     }
 
@@ -129,7 +134,9 @@ impl Pool {
     fn free(&mut self, serial: Serial) {
         if let Some(Slot { message, .. }) = self.slots.remove(&serial) {
             self.by_message.remove(&message);
-            self.by_origin.remove(&(message.0.into(), serial));
+            for (slots, (bits, _)) in self.by_origin.iter_mut().zip(SHARES) {
+                slots.remove(&(Origin::from(message.0).within(bits), serial));
+            }
         }
     }
 }

@@ -4,14 +4,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
 use super::enrolment::{Hosting, Joining};
 use super::message::Message;
 use super::parts::{Assembly, Part};
 use super::succession::Succession;
 use super::{Input, KeyChange, Refusal, Request};
 use crate::handshake::Initiator;
+use crate::locks::Mutex;
 use crate::rate::Rate;
 use crate::time::Moment;
 use crate::{DropCause, Welcome};

@@ -139,7 +139,7 @@ fn welcome(rest: &mut &[u8]) -> Option<Message> {
         let [kind, len] = array(rest)?;
         let value = rest.split_off(..usize::from(len))?;
         match kind {
-            PRESHARED_KEY => preshared_key = Some(PresharedKey::from_bytes(value.try_into().ok()?)),
+            PRESHARED_KEY => preshared_key = Some(PresharedKey::from_ref(value.try_into().ok()?)),
             ADDRESS => settings.addresses.push(address(value)?),
             ROUTE => settings.routes.push(Prefix::new(address(value.get(1..)?)?, value[0])?),
             NAME_SERVER => settings.name_servers.push(address(value)?),

@@ -2,6 +2,8 @@
 
 use super::Secret;
 use super::mlkem::{self, MlKem};
+#[cfg(pqwg_insecure_fuzzing)]
+use super::stand_ins::{pqwg_dagger, pqwg_mceliece};
 
 /// Both results of `Encaps`.
 pub struct Encapsulation {

@@ -1,11 +1,20 @@
 //! The primitives of protocol section 2, under the names that it gives them.
+//!
+//! `fuzz/run` swaps the slow ones for stand-ins, whose files no published crate has.
 
 pub mod kem;
+#[cfg(not(pqwg_insecure_fuzzing))]
 pub mod mlkem;
 pub mod random;
+#[cfg(pqwg_insecure_fuzzing)]
+#[path = "../../../../fuzz/stand_ins/kems.rs"]
+mod stand_ins;
 pub mod symmetric;
+#[cfg_attr(pqwg_insecure_fuzzing, path = "../../../../fuzz/stand_ins/x25519.rs")]
 pub mod x25519;
 
+#[cfg(pqwg_insecure_fuzzing)]
+pub use stand_ins::mlkem;
 use zeroize::Zeroizing;
 
 /// Thirty-two secret bytes, wiped on drop.
@@ -17,7 +26,7 @@ pub type Secret = Zeroizing<[u8; 32]>;
 /// The KEMs go much deeper than the rest of a handshake, and each wipes after itself.
 pub fn with_stack_wiped<T>(work: impl FnOnce() -> T) -> T {
     const DEPTH: usize = if cfg!(debug_assertions) { 64 << 10 } else { 16 << 10 };
-    wiping::<DEPTH, T>(work)
+    if cfg!(pqwg_insecure_fuzzing) { work() } else { wiping::<DEPTH, T>(work) }
 }
 
 fn wiping<const DEPTH: usize, T>(work: impl FnOnce() -> T) -> T {

@@ -23,7 +23,7 @@ impl Device {
         let tables = self.tables.upgradable_read();
         let keyrings = tables.keyring.after(&change.steps)?;
         tables.check(&change.steps)?;
-        let mut tables = parking_lot::RwLockUpgradableReadGuard::upgrade(tables);
+        let mut tables = crate::locks::RwLockUpgradableReadGuard::upgrade(tables);
 
         let mut edit = Edit { device: self, tables: &mut tables, now, out };
         keyrings.into_iter().for_each(|keyring| edit.set_keyring(keyring));

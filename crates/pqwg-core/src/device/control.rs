@@ -6,8 +6,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
 use super::work::Job;
 use super::{Device, locked::LockedPeer};
 use crate::control::enrolment::Enrolment;
@@ -18,6 +16,7 @@ use crate::control::succession::{View, refusal_in};
 use crate::control::{Action, Channel, Input, Machine};
 use crate::keyring::Keyring;
 use crate::limits::{REKEY_ATTEMPT_TIME, SEND_UNTIL};
+use crate::locks::Mutex;
 use crate::peer::{Peer, PeerState};
 use crate::peer_keys::PairName;
 use crate::session::Session;

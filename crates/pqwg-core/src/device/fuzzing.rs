@@ -1,4 +1,5 @@
-//! A peer with a session that says what it likes, for the fuzz target and its seeded twin.
+//! A peer with a session that says what it likes, for the fuzz target and its seeded twin; and the
+//! short cuts of the datagram targets.
 
 use std::time::{Duration, SystemTime};
 
@@ -31,6 +32,24 @@ pub fn run_control_script(mut script: &[u8]) {
             }
         }
     }
+}
+
+/// The mac1 key of the RespHello or InitConf of the handshake that `device` calls `sid`.
+#[cfg(fuzzing)]
+pub fn mac_key(device: &Device, sid: [u8; 4]) -> Option<[u8; 32]> {
+    use crate::session_index::Slot;
+    let slot = device.session_index.read().get(sid)?;
+    match slot {
+        Slot::Attempt(peer) => Some(**peer.state.lock().retries.attempt(sid)?.mac_key),
+        Slot::Answered(answered) => Some(*answered.mac_key),
+        Slot::Session(..) => None,
+    }
+}
+
+/// As if a flood had just ended.
+#[cfg(fuzzing)]
+pub fn put_under_load(device: &Device, now: Now) {
+    device.admission.lock().note_load(now.monotonic);
 }
 
 impl Link {

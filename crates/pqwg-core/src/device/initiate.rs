@@ -198,7 +198,7 @@ impl LockedPeer<'_> {
             sid,
             datagrams,
             resent_with_cookie: false,
-            has_reply: false,
+            has_reply: [false; 2],
             cookie_key: remote.cookie_key,
             mac_key: Box::new(hello.mac_key),
             resp_hellos: Vec::new(),
@@ -230,13 +230,13 @@ impl LockedPeer<'_> {
         }
         // In `wireguard`, whoever has seen our InitHello and knows our public key can get this far.
         if attempt.unread.len() == MAX_UNREAD_REPLIES
-            || attempt.has_reply
+            || attempt.has_reply[usize::from(is_from_endpoint)]
                 && !self.device.work.lock().admit_further_reply(is_from_endpoint, self.now)
         {
             return Err(DropCause::Overloaded);
         }
         if let Some(body) = attempt.collect(sid_r, part) {
-            attempt.has_reply = true;
+            attempt.has_reply[usize::from(is_from_endpoint)] = true;
             attempt.unread.push_back(Reply { body, sid_r, path, received: self.now });
             self.read_next_reply(sid_i);
         }

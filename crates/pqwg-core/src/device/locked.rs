@@ -4,10 +4,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::MutexGuard;
-
 use super::Device;
 use crate::limits::{REJECT_AFTER_TIME, UNANSWERED_TIMEOUT};
+use crate::locks::MutexGuard;
 use crate::peer::{Peer, PeerState, UnconfirmedCalls};
 use crate::session::Session;
 use crate::session_index::Slot;

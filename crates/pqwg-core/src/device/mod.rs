@@ -42,7 +42,6 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-use parking_lot::{Mutex, RwLock};
 use zeroize::{Zeroize, Zeroizing};
 
 pub use self::key_updates::KeyUpdate;
@@ -55,6 +54,7 @@ use crate::admission::Admission;
 use crate::counters::AtomicCounters;
 use crate::crypto::{Secret, random::Random, with_stack_wiped};
 use crate::keyring::Keyring;
+use crate::locks::{Mutex, RwLock};
 use crate::peer::{HeldBudget, Peer};
 use crate::routes::Routes;
 use crate::sampler::Sampler;

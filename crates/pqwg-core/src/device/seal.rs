@@ -9,7 +9,7 @@ use crate::limits::SEND_UNTIL;
 use crate::peer::Peer;
 use crate::session::{Session, padded_len};
 use crate::wire::{TRANSPORT_HEADER_LEN, TRANSPORT_OVERHEAD};
-use crate::{DropCause, Fingerprint, Now, Output, Path, ip};
+use crate::{DropCause, Ecn, Fingerprint, Now, Output, Path, ip};
 
 impl Device {
     /// Encrypts IP packets for the peers whose allowed IPs hold their destinations.
@@ -122,6 +122,7 @@ impl std::fmt::Debug for Sealer<'_> {
 pub(crate) struct Staged {
     datagram: Range<usize>,
     packet_len: usize,
+    ecn: Ecn,
 }
 
 impl Staged {
@@ -138,7 +139,7 @@ impl Staged {
         let (packet, padding) = padded.split_at_mut(packet_len);
         write(packet);
         padding.fill(0);
-        Staged { datagram, packet_len }
+        Staged { datagram, packet_len, ecn: Ecn::of(packet) }
     }
 
     fn packet<'a>(&self, out: &'a mut Output) -> &'a [u8] {
@@ -163,7 +164,7 @@ impl Permit {
             .iter()
             .map(|one| bytes.split_off_mut(..one.datagram.len()).expect("a run is contiguous"));
         self.session.seal(self.first_counter, datagrams);
-        run.iter().for_each(|one| out.emit(self.path, Some(self.peer), one.datagram.clone()));
+        run.iter().for_each(|one| out.emit(self.path, self.peer, one.ecn, one.datagram.clone()));
     }
 }
 

@@ -13,7 +13,14 @@ pub struct PresharedKey(Arc<Secret>);
 impl PresharedKey {
     /// Makes a key of 32 bytes from a secure random source.
     pub fn from_bytes(bytes: [u8; 32]) -> PresharedKey {
-        PresharedKey(Arc::new(Secret::new(bytes)))
+        PresharedKey::from_ref(&Secret::new(bytes))
+    }
+
+    /// The same, without the copies that passing an array can leave on the stack.
+    pub fn from_ref(bytes: &[u8; 32]) -> PresharedKey {
+        let mut secret = Arc::<Secret>::default();
+        Arc::make_mut(&mut secret).copy_from_slice(bytes);
+        PresharedKey(secret)
     }
 
     /// The secret itself.
@@ -31,7 +38,7 @@ impl FromStr for PresharedKey {
     type Err = KeyError;
 
     fn from_str(text: &str) -> Result<PresharedKey, KeyError> {
-        Ok(PresharedKey(Arc::new(text::decode_32(text::trim(text))?)))
+        text::decode_32(text::trim(text), PresharedKey::from_ref)
     }
 }
 

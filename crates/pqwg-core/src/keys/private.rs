@@ -38,8 +38,15 @@ impl PrivateKey {
 
     /// Makes a key of 32 bytes from a secure random source.
     pub fn from_bytes(suite: Suite, bytes: [u8; 32]) -> PrivateKey {
-        let seed = Secret::new(bytes);
-        PrivateKey(Arc::new(Inner { suite, seed, identity: OnceLock::new() }))
+        PrivateKey::from_ref(suite, &Secret::new(bytes))
+    }
+
+    /// The same, without the copies that passing an array can leave on the stack.
+    pub fn from_ref(suite: Suite, bytes: &[u8; 32]) -> PrivateKey {
+        let mut inner =
+            Arc::new(Inner { suite, seed: Secret::default(), identity: OnceLock::new() });
+        Arc::get_mut(&mut inner).expect("it is new").seed.copy_from_slice(bytes);
+        PrivateKey(inner)
     }
 
     /// The only suite in which this key works.
@@ -113,12 +120,11 @@ impl FromStr for PrivateKey {
             return Err(KeyError::PublicNotPrivate);
         }
         let (suite, encoded) = text::split_suite(text)?;
-        match text::decode_32(encoded) {
-            Ok(seed) => Ok(PrivateKey::from_bytes(suite, *seed)),
+        match text::decode_32(encoded, |seed| PrivateKey::from_ref(suite, seed)) {
             Err(KeyError::WrongLength { found, .. }) if found == suite.public_key_len() => {
                 Err(KeyError::PublicNotPrivate)
             }
-            Err(error) => Err(error),
+            outcome => outcome,
         }
     }
 }

@@ -53,7 +53,7 @@ impl FromStr for Fingerprint {
     type Err = KeyError;
 
     fn from_str(text: &str) -> Result<Fingerprint, KeyError> {
-        Ok(Fingerprint(*text::decode_32(text)?))
+        text::decode_32(text, |&bytes| Fingerprint(bytes))
     }
 }
 

@@ -7,7 +7,6 @@ use zeroize::Zeroizing;
 
 use super::KeyError;
 use crate::Suite;
-use crate::crypto::Secret;
 
 /// The text form of a secret. It is wiped on drop, and `Debug` does not show it.
 pub struct SecretText(pub(crate) Zeroizing<String>);
@@ -51,10 +50,10 @@ pub fn decode(text: &str) -> Result<Zeroizing<Vec<u8>>, KeyError> {
     Ok(bytes)
 }
 
-pub fn decode_32(text: &str) -> Result<Secret, KeyError> {
+pub fn decode_32<T>(text: &str, make: impl FnOnce(&[u8; 32]) -> T) -> Result<T, KeyError> {
     let bytes = decode(text)?;
     let wrong_length = |_| KeyError::WrongLength { expected: 32, found: bytes.len() };
-    bytes[..].try_into().map(Secret::new).map_err(wrong_length)
+    bytes[..].try_into().map(make).map_err(wrong_length)
 }
 
 pub fn trim(text: &str) -> &str {

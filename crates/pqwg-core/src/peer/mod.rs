@@ -10,7 +10,6 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use arrayvec::ArrayVec;
-use parking_lot::Mutex;
 
 pub use self::held::{Held, HeldBudget};
 pub use self::pairing::{Pairing, PairingId};
@@ -21,6 +20,7 @@ use crate::control::Channel;
 use crate::control::enrolment::Enrolment;
 use crate::keyring::Keyring;
 use crate::limits::COOKIE_LIFETIME;
+use crate::locks::Mutex;
 use crate::peer_keys::PairName;
 use crate::session::Session;
 use crate::time::{Moment, Timestamp, earliest};

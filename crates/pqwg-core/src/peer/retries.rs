@@ -29,7 +29,8 @@ pub struct Attempt {
     /// Kept, because a cookie reply asks for them again.
     pub datagrams: Vec<u8>,
     pub resent_with_cookie: bool,
-    pub has_reply: bool,
+    /// From elsewhere, and from the address that we dialled.
+    pub has_reply: [bool; 2],
     pub cookie_key: CookieKey,
     /// Boxed, so that moves within `attempts` leave no copy.
     pub mac_key: Box<Secret>,

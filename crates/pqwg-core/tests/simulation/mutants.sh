@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# Shows that the simulator and the model check can fail. It breaks one rule at a time in a temporary copy of the crate,
-# and expects the matching invariant to catch it. One build holds all the breaks, each behind a test
-# of $PQWG_MUTANT.
+# Shows that the simulator, the model check and the race tests can fail. It breaks one rule at a time
+# in a temporary copy of the crate, and expects the matching invariant to catch it. One build holds
+# all the breaks, each behind a test of $PQWG_MUTANT.
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/../../../.." && pwd)
@@ -94,6 +94,14 @@ mutant 'a key in use is retired' 'no pair in common' peer_keys.rs \
 mutant 'a dead next pair is kept' 'does not finish' control/succession.rs \
     'Message::Retired(key) if view.policy.key_updates' '@ && !BROKEN'
 
+checker=race
+mutant 'each confirmation has a session' 'delivered twice' device/respond.rs \
+    'return Ok(first);' 'if BROKEN { return Ok(session); } @'
+mutant 'a copy is looked for only once' 'answered twice' device/respond.rs \
+    'if index.has_answered(&transcript_hash)' '@ && !BROKEN'
+mutant 'a late answer outlives its key' 'outlived its keys' device/respond.rs \
+    'locked.check_current(made_in, timestamp)?;' 'if !BROKEN { @ }'
+
 # build TARGET…: prints the path of that test program.
 build() {
     cargo test --target-dir "${CARGO_TARGET_DIR:-$root/target}" -p pqwg-core "$@" \
@@ -108,6 +116,11 @@ simulate() {
 
 explore() {
     PQWG_MUTANT=$1 "$unit_tests" control::tests::model 2>&1
+}
+
+# shellcheck disable=SC2317 # As above.
+race() {
+    PQWG_MUTANT=$1 "$unit_tests" device::tests::races 2>&1
 }
 
 cd "$copy"

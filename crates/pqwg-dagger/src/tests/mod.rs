@@ -69,6 +69,7 @@ fn kernels_agree_on_valid_corrupted_and_arbitrary_input() {
 }
 
 #[test]
+#[cfg(not(feature = "library-crypto"))]
 fn the_widest_kernel_passes_its_self_check() {
     let widest = Kernel::vectorised().next().unwrap_or_else(Kernel::portable);
     assert!(Kernel::best().is(widest));
@@ -108,4 +109,10 @@ fn constant_time() {
         let received = kernel.decapsulate(&secret, &ciphertext);
         assert_eq!(reveal(sent.as_bytes()), reveal(received.as_bytes()));
     }
+}
+
+#[test]
+#[cfg(feature = "library-crypto")]
+fn no_vector_kernel_runs_with_library_crypto() {
+    assert!(Kernel::best().is(Kernel::portable()));
 }

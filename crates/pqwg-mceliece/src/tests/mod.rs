@@ -1,6 +1,8 @@
 #[cfg(target_arch = "x86_64")]
 mod avx512_model;
 mod decoding;
+#[cfg(feature = "library-crypto")]
+mod pqclean;
 mod primitives;
 
 use std::sync::LazyLock;
@@ -102,7 +104,11 @@ fn the_public_api_matches_the_vectors_on_a_small_stack() {
         assert_eq!(secret.decapsulate(&ciphertext).0, sent.0);
     };
     for key in KEYS.iter() {
-        let small = thread::Builder::new().stack_size(128 << 10);
+        let small = thread::Builder::new().stack_size(if cfg!(feature = "library-crypto") {
+            256 << 10
+        } else {
+            128 << 10
+        });
         let thread = small.spawn(move || exchange(&key.vectors));
         thread.expect("a thread").join().expect("no panic");
     }
@@ -120,7 +126,9 @@ fn every_kernel_passes_its_self_check() {
     for kernel in kernels() {
         assert!(kernel::agrees_with_portable(&*kernel), "{}", kernel.name());
     }
-    assert_eq!(kernel::best().name(), real_kernels()[0].name());
+    let fastest = real_kernels()[0].name();
+    let expected = if cfg!(feature = "library-crypto") { Portable.name() } else { fastest };
+    assert_eq!(kernel::best().name(), expected);
 }
 
 #[test]

@@ -105,6 +105,7 @@ impl Inbound {
         shared.device.open(datagrams, now, out, |peer, packet| {
             peers.add(peer);
             let start = packet.as_ptr().addr() - base;
+            self.received[start / SLOT].ecn.decapsulate(packet);
             self.packets.push(start..start + packet.len());
         });
         peers

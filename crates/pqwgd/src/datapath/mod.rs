@@ -37,6 +37,8 @@
 //! [`Tun::from_parts`] makes none. The other constructors, [`Tun::state`], [`Tun::unforwarded`] and
 //! [`UdpSockets::set_mark`] are for the privileged side.
 
+#[cfg(any(fuzzing, test))]
+pub(crate) mod fuzzing;
 mod handshakes;
 mod inbound;
 mod link;

@@ -1,13 +1,16 @@
 //! Lets threads work on batches at once, yet emit each peer's packets in the order read.
 
 use arrayvec::ArrayVec;
+#[cfg(not(test))]
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use pqwg_core::Fingerprint;
+#[cfg(test)]
+use pqwg_tests::races::locks::{Condvar, Mutex, MutexGuard};
 
 use super::threads::MAX_PACKET_THREADS;
 
 /// A turn usually comes within microseconds, sooner than a sleeping thread could be woken.
-const YIELDS_BEFORE_SLEEP: usize = 32;
+const YIELDS_BEFORE_SLEEP: usize = if cfg!(test) { 1 } else { 32 };
 
 /// The order of one direction.
 #[derive(Default)]
@@ -103,7 +106,7 @@ impl Drop for Ticket<'_> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::{AtomicU32, Ordering};
+    use pqwg_tests::races::{explore, together};
 
     use super::*;
 
@@ -128,22 +131,25 @@ mod tests {
     }
 
     #[test]
-    fn threads_emit_a_flow_in_the_order_read() {
-        let (sequencer, source, emitted) =
-            (Sequencer::default(), AtomicU32::new(0), Mutex::new(Vec::new()));
-        let work = || {
-            for _ in 0..100 {
+    fn threads_emit_each_peers_batches_in_the_order_read() {
+        const BATCHES: [&[u8]; 6] = [&[1], &[2], &[1, 2], &[], &[2], &[1]];
+        explore(|| {
+            let sequencer = Sequencer::default();
+            let (source, emitted) = (Mutex::new(0..BATCHES.len()), Mutex::new(Vec::new()));
+            let work = || loop {
                 let reading = sequencer.begin_reading();
-                let batch = source.fetch_add(1, Ordering::Relaxed);
+                let Some(batch) = source.lock().next() else { return };
                 let ticket = reading.finish();
-                if batch % 3 == 0 {
-                    std::thread::sleep(std::time::Duration::from_micros(50));
+                // A batch with nothing to emit gives its ticket back without waiting.
+                if !BATCHES[batch].is_empty() {
+                    ticket.wait(peers(BATCHES[batch]));
+                    emitted.lock().push(batch);
                 }
-                ticket.wait(peers(&[1]));
-                emitted.lock().push(batch);
-            }
-        };
-        std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(work)));
-        assert!(emitted.into_inner().into_iter().eq(0..400));
+            };
+            together([&work, &work, &work]);
+            let emitted = emitted.into_inner();
+            let of = |peer| emitted.iter().filter(move |&&batch| BATCHES[batch].contains(&peer));
+            assert!(of(1).eq(&[0, 2, 5]) && of(2).eq(&[1, 2, 4]), "{emitted:?}");
+        });
     }
 }

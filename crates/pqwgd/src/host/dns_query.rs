@@ -14,10 +14,10 @@ const WANT_RECURSION: u16 = 0x0100;
 
 /// The bytes to send.
 #[derive(Clone)]
-pub(super) struct Query(pub Vec<u8>);
+pub struct Query(pub Vec<u8>);
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct Answer {
+pub struct Answer {
     pub addresses: Vec<IpAddr>,
     /// The server left out what did not fit, which may be all of them.
     pub is_truncated: bool,

@@ -13,7 +13,7 @@
 
 mod allowed;
 mod backend;
-mod dns_query;
+pub(crate) mod dns_query;
 mod error;
 #[cfg(test)]
 pub(crate) mod fake;

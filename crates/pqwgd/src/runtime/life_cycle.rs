@@ -109,7 +109,7 @@ fn run(
     started: oneshot::Sender<Started>,
 ) -> Result<(), Error> {
     let privileged = options.privileged.clone();
-    let device = Device::new(*crate::random_bytes()?);
+    let device = Device::new(**crate::random_bytes()?);
     // Having worked once, it does not fail.
     let device = Arc::new(device.with_entropy(|bytes| _ = getrandom::fill(bytes)));
     let (state_file, control) = StateFile::load(&options, &device);

@@ -4,10 +4,9 @@ use std::thread;
 use std::time::Duration;
 
 use pqwg_tests::protocol::dice::Dice;
-use pqwg_tests::{Bridge, Conf, Host, Keys, Process};
+use pqwg_tests::{Bridge, Conf, Host, Keys, Pinger, Process};
 
 use super::{key_list, restart, wait_until_only};
-use crate::inspect::Pinger;
 use crate::released::start_released;
 
 const STOCK: [&str; 2] = ["go: unanswered", "first: unanswered"];

@@ -1,9 +1,8 @@
 //! Old and next keys in files that a tool writes.
 
-use pqwg_tests::{Conf, Keys, Pair, wait_until};
+use pqwg_tests::{Conf, Keys, Pair, Pinger, wait_until};
 
 use super::{first_peer, not_moved, restart, wait_until_only};
-use crate::inspect::Pinger;
 
 #[test]
 #[ignore = "needs root"]

@@ -1,9 +1,8 @@
 //! What `KeyUpdates` does to one link, and to its files.
 
-use pqwg_tests::{Conf, Keys, Pair, Process, wait_until};
+use pqwg_tests::{Conf, Keys, Pair, Pinger, Process, wait_until};
 
 use super::{first_peer, not_moved, restart, wait_until_only};
-use crate::inspect::Pinger;
 
 fn updating(conf: Conf) -> Conf {
     conf.set_interface("KeyUpdates", "on")
@@ -130,10 +129,16 @@ fn what_wg_has_set_is_not_lost_to_a_change_of_keys() {
     let [hub, client_daemon] = start(&pair, updating(pair.a_conf()), updating(pair.b_conf()));
     let (added, psk) = (Keys::generate("wireguard").public, pair.a.run("pqwgd genpsk"));
     let client = &pair.b_keys.public;
-    for (peer, change) in [(&added, ""), (client, "remove"), (client, "allowed-ips 10.0.0.0/25")] {
-        pair.a.run(&format!("wg set wg0 peer {peer} {change}"));
+    for (named, change) in [
+        (added.as_str(), format!("peer {added}")),
+        (client, format!("peer {client} remove")),
+        (client, format!("peer {client} allowed-ips 10.0.0.0/25")),
+        (client, format!("peer {client} allowed-ips 10.0.0.2")),
+        ("ListenPort", "listen-port 5555".into()),
+    ] {
+        pair.a.run(&format!("wg set wg0 {change}"));
         let refusal = pair.a.run("! pqwgd key rotate wg0 2>&1 && ! pqwgd key retire wg0 2>&1");
-        assert_eq!(refusal.matches(peer).count(), 2, "{refusal}");
+        assert_eq!(refusal.matches(named).count(), 2, "{refusal}");
         pair.a.run("pqwgd reload wg0");
     }
     client_daemon.kill();
@@ -147,4 +152,24 @@ fn what_wg_has_set_is_not_lost_to_a_change_of_keys() {
     pair.a.run("pqwgd key rotate wg0 --suite l3-mlkem768");
     wait_until_only(&pair.a, &["?: not_stored"]);
     assert!(!pair.a.read("wg0.conf").contains("Next") && hub.stop().success());
+}
+
+#[test]
+#[ignore = "needs root"]
+fn peers_that_run_as_the_file_says_do_not_stop_a_rotation() {
+    let pair = Pair::new("wireguard");
+    let other = || Keys::generate("wireguard");
+    pair.a.write("a.key", &pair.a_keys.private);
+    let conf = Conf::new(&Keys::generate("l1-mlkem768"))
+        .set("PostUp", "wg set %i private-key a.key")
+        .peer(&pair.a_keys, "10.0.0.1")
+        .peer(&other(), "10.0.0.2, 10.1.0.0/16")
+        .peer(&other(), "10.0.0.3, 10.1.0.0/16")
+        .set("DisallowedIPs", "10.1.1.0/24")
+        .peer(&other(), "10.0.0.4, 10.0.0.3")
+        .set("Disabled", true)
+        .peer(&other(), "10.0.0.5")
+        .set("Expires", "2020-01-01");
+    let _hub = pair.a.start_pqwgd("wg0", updating(conf));
+    assert!(pair.a.try_run("pqwgd key rotate wg0 --suite l3-mlkem768").success());
 }

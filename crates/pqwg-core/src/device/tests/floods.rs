@@ -30,6 +30,16 @@ fn forged_resp_hellos_are_charged_and_leave_the_endpoints_budget_alone() {
 }
 
 #[test]
+fn the_first_reply_from_the_endpoint_is_read_whoever_has_spent_the_budget() {
+    let (mut network, genuine, forged) = forged_resp_hello();
+    let now = network.time;
+    while network.hosts[A].device.work.lock().admit_further_reply(true, now) {}
+    network.deliver(&forged[0]);
+    network.deliver(&genuine[0]);
+    assert_eq!(network.completed(A), 1);
+}
+
+#[test]
 fn resp_hellos_and_init_hellos_take_turns() {
     let (mut network, _, forged) = forged_resp_hello();
     let caller = network.add_host(key(Suite::WireGuard, 2));
@@ -131,4 +141,60 @@ fn a_site_full_of_ipv6_sources_gets_one_turn_which_its_subnets_share() {
         (0..turns).for_each(|_| _ = device.run_handshake(now, &mut Output::new()));
         assert_eq!(network.outcomes(B, Outcome::Answered), 1);
     }
+}
+
+/// B, and an InitHello that makes it try to load a key each time.
+fn with_unreadable_key() -> (Network, Vec<Datagram>) {
+    let (mut network, suite) = (Network::pair(Suite::Pqwg), Suite::Pqwg);
+    let (hello, name) = (network.init_hello(), network.fingerprint(A));
+    network.hosts[A].frozen = true;
+    network.apply(B, Change::new().remove_peer(name));
+    network.configure(B, A, |peer| peer.key = PeerKey::on_demand(suite, name, || None));
+    (network, hello)
+}
+
+fn is_loaded(network: &Network) -> bool {
+    network.hosts[B].device.is_under_load(network.now(B))
+}
+
+#[test]
+fn a_slow_flood_of_costly_messages_calls_for_cookies() {
+    let (mut network, hello) = with_unreadable_key();
+    for source in 0..200 {
+        network.deliver(&sent_from(([100, 64, 0, source], 9).into(), &hello)[0]);
+        network.run(0.01);
+    }
+    assert!(is_loaded(&network));
+}
+
+#[test]
+fn load_and_debt_end_soon_after_a_flood() {
+    let (mut network, hello) = with_unreadable_key();
+    let hello = &sent_from(stranger(1), &hello)[0];
+    for _ in 0..600 {
+        network.deliver(hello);
+        network.run(0.04);
+    }
+    (0..2100).for_each(|_| network.deliver(hello));
+    assert!(is_loaded(&network));
+    network.run(6.1);
+    assert!(!is_loaded(&network) && !network.has_timer(B));
+}
+
+#[test]
+fn a_site_full_of_ipv6_sources_does_not_fill_the_reassembly_pool() {
+    let mut network = Network::pair(Suite::L3MlKem768);
+    let hello = network.init_hello();
+    for subnet in 0..513 {
+        let source = (Ipv6Addr::new(0x2001, 0xdb8, 1, subnet, 0, 0, 0, 1), 9).into();
+        let first = sent_from(source, &hello[..1]);
+        // The last finds the pool half full, and answers the cookie reply.
+        let reply = sent_from(network.hosts[B].address, &network.pass(&first));
+        if let Some(reply) = reply.first() {
+            let to = network.hosts[A].address;
+            let resent = network.pass(&[Datagram { to, ..reply.clone() }]);
+            network.pass(&sent_from(source, &resent[..1]));
+        }
+    }
+    assert_eq!(network.drops(B, DropCause::Incomplete), 513 - 64);
 }

@@ -5,6 +5,7 @@ mod floods;
 mod hostile;
 mod lifetimes;
 mod properties;
+mod races;
 mod refusals;
 mod resilience;
 

@@ -15,14 +15,15 @@ use super::Pages;
 
 /// A further connection replaces the oldest, so idle ones can't shut a health check out.
 const MAX_CONNECTIONS: usize = 16;
-const MAX_REQUEST: usize = 8192;
+/// The longest request that is waited for.
+pub const MAX_REQUEST: usize = 8192;
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 
 const PLAIN: &str = "text/plain; charset=utf-8";
 const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 #[derive(Debug, PartialEq, Eq)]
-enum Target {
+pub enum Target {
     Metrics,
     Health,
     Refusal(&'static str),
@@ -107,7 +108,7 @@ impl Connection {
 }
 
 /// The page that `request` asks for, or `None` while it is incomplete.
-fn route(request: &[u8]) -> Option<Target> {
+pub fn route(request: &[u8]) -> Option<Target> {
     let has = |end: &[u8]| request.windows(end.len()).any(|window| window == end);
     if !has(b"\r\n\r\n") && !has(b"\n\n") {
         let too_long = request.len() >= MAX_REQUEST;

@@ -1,6 +1,6 @@
 //! Prometheus metrics and a health check, served on the `Metrics` address.
 
-mod http;
+pub(crate) mod http;
 mod text;
 
 use std::io;

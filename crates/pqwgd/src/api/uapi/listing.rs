@@ -32,7 +32,8 @@ impl Listing {
         // A post-quantum seed is not an X25519 key, and `wg` would take it for one.
         if let Some(key) = &overview.classical_key {
             // X25519 ignores these bits, and WireGuard gives the key back without them.
-            let mut clamped = Zeroizing::new(*key.expose_bytes());
+            let mut clamped = Zeroizing::new([0; 32]);
+            clamped.copy_from_slice(key.expose_bytes());
             clamped[0] &= 0xf8;
             clamped[31] = clamped[31] & 0x7f | 0x40;
             push_key(&mut text, "private_key", &clamped);

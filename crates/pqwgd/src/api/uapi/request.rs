@@ -141,7 +141,10 @@ fn operation(line: &[u8]) -> Parsed<Request> {
 impl Set {
     fn read(&mut self, key: &str, value: &str) -> Parsed<()> {
         if key == "public_key" {
-            self.peers.push((Fingerprint::from_bytes(*hex_key(value)?), PeerSet::default()));
+            self.peers.push((
+                hex_key(value, |&bytes| Fingerprint::from_bytes(bytes))?,
+                PeerSet::default(),
+            ));
             return Ok(());
         }
         if let Some((_, peer)) = self.peers.last_mut() {
@@ -149,7 +152,7 @@ impl Set {
         }
         match key {
             "private_key" => {
-                let classical = |bytes| PrivateKey::from_bytes(Suite::WireGuard, bytes);
+                let classical = |bytes: &_| PrivateKey::from_ref(Suite::WireGuard, bytes);
                 self.private_key = Some(secret(value, classical)?);
             }
             "listen_port" => self.listen_port = Some(number(value)?),
@@ -166,7 +169,7 @@ impl PeerSet {
         match key {
             "remove" => self.remove = flag(value)?,
             "update_only" => self.update_only = flag(value)?,
-            "preshared_key" => self.preshared_key = Some(secret(value, PresharedKey::from_bytes)?),
+            "preshared_key" => self.preshared_key = Some(secret(value, PresharedKey::from_ref)?),
             "endpoint" => {
                 let (address, scope) = endpoint(value).ok_or("bad endpoint")?;
                 self.endpoint = Some(address);
@@ -216,16 +219,16 @@ fn endpoint(value: &str) -> Option<(SocketAddr, Option<Box<str>>)> {
 }
 
 /// A key of all zeros means "none".
-fn secret<T>(value: &str, make: impl FnOnce([u8; 32]) -> T) -> Parsed<Option<T>> {
-    let bytes = hex_key(value)?;
-    let any_bit = bytes.iter().fold(0, |bits, byte| bits | byte);
-    Ok((any_bit != 0).then(|| make(*bytes)))
+fn secret<T>(value: &str, make: impl FnOnce(&[u8; 32]) -> T) -> Parsed<Option<T>> {
+    hex_key(value, |bytes| {
+        (bytes.iter().fold(0, |bits, byte| bits | byte) != 0).then(|| make(bytes))
+    })
 }
 
-fn hex_key(value: &str) -> Parsed<Zeroizing<[u8; 32]>> {
+fn hex_key<T>(value: &str, make: impl FnOnce(&[u8; 32]) -> T) -> Parsed<T> {
     let mut bytes = Zeroizing::new([0; 32]);
     match base16ct::mixed::decode(value, &mut *bytes) {
-        Ok(decoded) if decoded.len() == 32 => Ok(bytes),
+        Ok(decoded) if decoded.len() == 32 => Ok(make(&bytes)),
         _ => Err("a key is 64 hexadecimal digits"),
     }
 }

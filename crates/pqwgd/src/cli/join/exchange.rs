@@ -21,7 +21,7 @@ pub fn run(
 ) -> Outcome<Result<Welcome, Refusal>> {
     let ways = ways_to(endpoint)?;
     let (join, mut out) =
-        (Join::new(token, key, *crate::random_bytes()?, clock::now()), Output::new());
+        (Join::new(token, key, **crate::random_bytes()?, clock::now()), Output::new());
     let (device, start) = (join.device(), clock::monotonic());
     let (mut turns, mut next_turn, mut buffer) = (0, start, [0; 2048]);
     let mut has_answered = false;

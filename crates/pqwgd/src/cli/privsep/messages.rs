@@ -109,7 +109,26 @@ pub struct Failure {
 
 pub type Reply<T> = Result<T, Failure>;
 
-pub type Secret = Zeroizing<[u8; 32]>;
+/// A key that stays in one place on the heap, however its message is moved.
+#[derive(Serialize)]
+pub struct Secret(Zeroizing<Vec<u8>>);
+
+impl Secret {
+    pub fn new(key: &[u8; 32]) -> Secret {
+        Secret(key.to_vec().into())
+    }
+
+    pub fn bytes(&self) -> &[u8; 32] {
+        self.0.first_chunk().expect("it is made of 32 bytes")
+    }
+}
+
+impl<'de> Deserialize<'de> for Secret {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Secret, D::Error> {
+        let key = <&[u8]>::deserialize(deserializer)?.try_into();
+        key.map(Secret::new).map_err(serde::de::Error::custom)
+    }
+}
 
 #[derive(Serialize, Deserialize)]
 pub struct Peer {
@@ -181,11 +200,11 @@ pub fn from_texts<T>(texts: Vec<Text<T>>) -> Vec<T> {
 }
 
 fn to_secrets(keys: &[PrivateKey]) -> Vec<(Text<Suite>, Secret)> {
-    keys.iter().map(|key| (Text(key.suite()), Secret::new(*key.expose_bytes()))).collect()
+    keys.iter().map(|key| (Text(key.suite()), Secret::new(key.expose_bytes()))).collect()
 }
 
 fn from_secrets(keys: &[(Text<Suite>, Secret)]) -> Vec<PrivateKey> {
-    keys.iter().map(|(suite, key)| PrivateKey::from_bytes(suite.0, **key)).collect()
+    keys.iter().map(|(suite, key)| PrivateKey::from_ref(suite.0, key.bytes())).collect()
 }
 
 /// For a key that the file has already.
@@ -299,7 +318,7 @@ impl Peer {
             keys: Keys::of(&peer.keys(), goes_whole),
             invitation: invitation.as_deref().map(|it| invitation::to_text(it).to_owned().into()),
             name: name.clone(),
-            preshared_key: preshared_key.as_ref().map(|key| Secret::new(*key.expose_bytes())),
+            preshared_key: preshared_key.as_ref().map(|key| Secret::new(key.expose_bytes())),
             endpoint: endpoint.clone().map(|endpoint| match endpoint {
                 Endpoint::Address(address) => Host::Address(Text(address)),
                 Endpoint::Name { host, port } => Host::Name(host, port),
@@ -325,7 +344,7 @@ impl Peer {
             next_own_key: keys.next_own_key,
             invitation: invitation.transpose().map_err(invalid)?,
             name: self.name,
-            preshared_key: self.preshared_key.map(|key| PresharedKey::from_bytes(*key)),
+            preshared_key: self.preshared_key.map(|key| PresharedKey::from_ref(key.bytes())),
             endpoint: self.endpoint.map(|endpoint| match endpoint {
                 Host::Address(address) => Endpoint::Address(address.0),
                 Host::Name(host, port) => Endpoint::Name { host, port },

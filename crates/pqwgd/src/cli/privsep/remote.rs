@@ -196,10 +196,7 @@ impl Privileged for Remote {
 
     fn save(&self, key: Option<PrivateKey>, peers: Vec<config::Peer>) -> Result<(), Error> {
         let peers = peers.iter().map(|peer| Peer::of(peer, |key| !key.suite().is_post_quantum()));
-        self.call(ParentCall::Save(
-            key.map(|key| Secret::new(*key.expose_bytes())),
-            peers.collect(),
-        ))
+        self.call(ParentCall::Save(key.map(|key| Secret::new(key.expose_bytes())), peers.collect()))
     }
 
     /// The parent does this once we have exited, and judges for itself whether we broke.

@@ -240,7 +240,7 @@ impl Server {
             }
             ParentCall::Save(key, peers) => {
                 self.advance(&[Stopping], Some(Saved))?;
-                let key = key.map(|key| PrivateKey::from_bytes(Suite::WireGuard, *key));
+                let key = key.map(|key| PrivateKey::from_ref(Suite::WireGuard, key.bytes()));
                 reply(child, local.save(key, check_saved(peers)?))
             }
             ParentCall::PublicKey(Text(peer)) => {

@@ -5,7 +5,8 @@ use rustix::io::Errno;
 
 use super::*;
 use crate::datapath::offload::Coalescer;
-use crate::datapath::offload::tests::{EVERYTHING, Flow, lay_out};
+use crate::datapath::offload::owned::{EVERYTHING, lay_out};
+use crate::datapath::offload::tests::Flow;
 use crate::datapath::tests::count_warnings;
 use crate::sys::tun::Format as TunFormat;
 

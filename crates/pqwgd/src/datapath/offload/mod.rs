@@ -4,6 +4,8 @@
 mod checksum;
 mod coalesce;
 mod headers;
+#[cfg(any(fuzzing, test))]
+pub(super) mod owned;
 mod segment;
 #[cfg(test)]
 pub(super) mod tests;

@@ -1,16 +1,13 @@
 //! Segmenting and coalescing, against packets built the slow and obvious way.
 
-use std::ops::Range;
-
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::checksum::Sum;
 use super::headers::{ACK, CWR, FIN, PSH, SYN};
+use super::owned::{coalesced, segmented, through_coalescer};
 use super::*;
-
-pub const EVERYTHING: Mergeable = Mergeable { tcp: true, udp: true };
 
 /// A packet from host 1 to host 2 of 10.0.0.0/24 or fd00::/64, with a payload yet to be chosen.
 #[derive(Clone, Debug)]
@@ -135,47 +132,6 @@ impl Flow {
     }
 }
 
-impl Slots for Vec<Vec<u8>> {
-    fn push_with(&mut self, length: usize, fill: impl FnOnce(&mut [u8])) {
-        let mut slot = vec![0xaa; length];
-        fill(&mut slot);
-        self.push(slot);
-    }
-}
-
-pub fn segmented(virtio: VirtioHeader, packet: &[u8], limit: Option<usize>) -> Vec<Vec<u8>> {
-    let mut packets = Vec::new();
-    segment(virtio, packet, limit, &mut packets);
-    packets
-}
-
-pub fn lay_out(packets: &[Vec<u8>]) -> (Vec<u8>, Vec<Range<usize>>) {
-    let mut end = 0;
-    let range = |packet: &Vec<u8>| {
-        end += packet.len();
-        end - packet.len()..end
-    };
-    (packets.concat(), packets.iter().map(range).collect())
-}
-
-/// The writes that `packets` become.
-fn coalesced(packets: &[Vec<u8>]) -> Vec<(VirtioHeader, Vec<u8>)> {
-    let (buffer, ranges) = lay_out(packets);
-    let write = |run: Run| match run.merged_headers() {
-        Some((virtio, headers)) => {
-            let parts: Vec<_> = std::iter::once(&headers[..]).chain(run.payloads()).collect();
-            (virtio, parts.concat())
-        }
-        None => (VirtioHeader::NONE, run.packets().next().unwrap().to_vec()),
-    };
-    Coalescer::with_capacity(0).runs(&buffer, &ranges, EVERYTHING).map(write).collect()
-}
-
-fn through_coalescer(packets: &[Vec<u8>]) -> Vec<Vec<u8>> {
-    let writes = coalesced(packets).into_iter();
-    writes.flat_map(|(virtio, packet)| segmented(virtio, &packet, None)).collect()
-}
-
 fn flows() -> impl Strategy<Value = Flow> {
     let flags = prop::sample::select(vec![ACK, ACK | PSH, ACK | PSH | FIN | CWR]);
     let sequence = prop_oneof![any::<u32>(), u32::MAX - 3000..];
@@ -281,21 +237,19 @@ proptest! {
     #[test]
     fn mangled_headers_never_panic(
         flow in flows(),
+        options: [u8; 4],
         edits in vec((0..90usize, any::<u8>()), 0..4),
         length in 0..400usize,
-        limit in prop::option::of(0..200usize),
     ) {
         let mangle = |bytes: &mut Vec<u8>| {
             edits.iter().for_each(|&(at, byte)| bytes[at] = byte);
             bytes.truncate(length);
         };
         let (virtio, packet) = flow.large(&[5; 200], 50);
-        let mut frame = [&virtio.to_bytes()[..], &packet].concat();
-        mangle(&mut frame);
-        if let Some(virtio) = VirtioHeader::parse(&frame) {
-            let cut = segmented(virtio, &frame[VirtioHeader::LEN..], limit);
-            prop_assert!(cut.iter().all(|packet| packet.len() <= frame.len()));
-        }
+        let mut input = [&options[..], &virtio.to_bytes(), &packet].concat();
+        mangle(&mut input);
+        crate::datapath::fuzzing::run_frame(&input);
+
         let mut packets = flow.pieces(&[5; 300], 100);
         packets.iter_mut().for_each(mangle);
         prop_assert_eq!(through_coalescer(&packets).len(), packets.len());

@@ -1,4 +1,5 @@
-//! Many datagrams in one system call, with their ancillary data: addresses, segment sizes, timestamps.
+//! Many datagrams in one system call, with their ancillary data: addresses, segment sizes, ECN
+//! and timestamps.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
@@ -6,7 +7,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use arrayvec::ArrayVec;
 use libc::{c_int, in_pktinfo, in6_pktinfo, iovec, sockaddr_in, sockaddr_in6};
-use pqwg_core::Path;
+use pqwg_core::{Ecn, Path};
 use rustix::io::Errno;
 use socket2::SockAddr;
 
@@ -24,6 +25,7 @@ pub const MAX_RECEIVED: usize = 32;
 pub struct Outgoing<'d> {
     pub path: Path,
     pub data: &'d [u8],
+    pub ecn: Ecn,
     /// With `Some`, the kernel cuts `data` to this size and refuses to fragment. Only on Linux.
     pub segment_size: Option<u16>,
     /// Whether the first datagram is to be stamped on its way out. Only on Linux.
@@ -37,11 +39,13 @@ pub struct Received {
     pub length: usize,
     /// The length of each datagram in it but the last; never 0.
     pub segment_size: usize,
+    /// The kernel bundles only datagrams that agree in it.
+    pub ecn: Ecn,
 }
 
-/// Room for an address, a segment size and timestamps, aligned as `cmsghdr` needs.
+/// Room for an address, a segment size, ECN and timestamps, aligned as `cmsghdr` needs.
 #[repr(align(8))]
-struct Control([u8; 144]);
+struct Control([u8; 168]);
 
 /// A message header that the kernel has filled in, and whose name is a `sockaddr_in6`.
 #[derive(Clone, Copy)]
@@ -186,6 +190,13 @@ impl Control {
             }
             _ => {}
         }
+        if message.ecn != Ecn::NotEct {
+            let (level, kind) = match message.path.remote {
+                SocketAddr::V4(_) => (libc::IPPROTO_IP, libc::IP_TOS),
+                SocketAddr::V6(_) => (libc::IPPROTO_IPV6, libc::IPV6_TCLASS),
+            };
+            self.put(&mut length, level, kind, c_int::from(message.ecn.bits()));
+        }
         #[cfg(target_os = "linux")]
         if let Some(size) = message.segment_size {
             self.put(&mut length, libc::SOL_UDP, libc::UDP_SEGMENT, size);
@@ -243,11 +254,25 @@ impl Received {
             path,
             length,
             segment_size: segment_size.map_or(length, |size| size as usize).max(1),
+            ecn: Ecn::from_bits(reply.traffic_class(path.remote).unwrap_or(0)),
         }
     }
 }
 
 impl Reply<'_> {
+    fn traffic_class(self, remote: SocketAddr) -> Option<u8> {
+        const TOS: c_int = if cfg!(target_os = "linux") { libc::IP_TOS } else { libc::IP_RECVTOS };
+        // SAFETY: any bytes make an integer.
+        unsafe {
+            match remote {
+                SocketAddr::V4(_) => self.find(libc::IPPROTO_IP, TOS),
+                SocketAddr::V6(_) => {
+                    self.find::<c_int>(libc::IPPROTO_IPV6, libc::IPV6_TCLASS).map(|it| it as u8)
+                }
+            }
+        }
+    }
+
     /// # Safety
     /// Any bytes make a valid `T`.
     pub(super) unsafe fn find<T>(self, level: c_int, kind: c_int) -> Option<T> {

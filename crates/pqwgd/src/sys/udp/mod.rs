@@ -31,8 +31,10 @@ pub fn configure(socket: &Socket, is_ipv6: bool) -> io::Result<()> {
     if is_ipv6 {
         socket.set_only_v6(true)?;
         set(socket, libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, 1)?;
+        _ = set(socket, libc::IPPROTO_IPV6, libc::IPV6_RECVTCLASS, 1);
     } else {
         set(socket, libc::IPPROTO_IP, libc::IP_PKTINFO, 1)?;
+        _ = set(socket, libc::IPPROTO_IP, libc::IP_RECVTOS, 1);
     }
     tune(socket, is_ipv6);
     Ok(())

@@ -11,7 +11,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use arrayvec::ArrayVec;
-use pqwg_core::{Fingerprint, Path, Transmit};
+use pqwg_core::{Ecn, Fingerprint, Path, Transmit};
 use rustix::io::Errno;
 
 use super::SendFeedback;
@@ -28,6 +28,7 @@ pub(super) struct Message<'m> {
     pub path: Path,
     pub peer: Option<Fingerprint>,
     pub data: &'m [u8],
+    pub ecn: Ecn,
     /// With `Some`, the kernel cuts `data` to this size and refuses to fragment.
     pub segment_size: Option<u16>,
     pub wants_timestamps: bool,
@@ -58,6 +59,7 @@ impl<'m> From<Transmit<'m>> for Message<'m> {
             path: transmit.path,
             peer: transmit.peer,
             data,
+            ecn: transmit.ecn,
             segment_size: u16::try_from(size).ok().filter(|&size| wants_gso && size > 0),
             wants_timestamps: false,
         }
@@ -66,8 +68,8 @@ impl<'m> From<Transmit<'m>> for Message<'m> {
 
 impl<'m> Message<'m> {
     pub(super) fn outgoing(&self) -> Outgoing<'m> {
-        let Message { path, data, segment_size, wants_timestamps, .. } = *self;
-        Outgoing { path, data, segment_size, wants_timestamps }
+        let Message { path, data, ecn, segment_size, wants_timestamps, .. } = *self;
+        Outgoing { path, data, ecn, segment_size, wants_timestamps }
     }
 
     /// The length of each datagram but the last.

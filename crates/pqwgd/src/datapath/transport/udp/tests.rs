@@ -48,6 +48,7 @@ fn message(host: u8) -> Message<'static> {
         path: Path::new(([192, 0, 2, host], host.into()).into()).via([192, 0, 2, 99].into(), 1),
         peer: Some(peer()),
         data: &DATA,
+        ecn: Default::default(),
         segment_size: Some(1400),
         wants_timestamps: false,
     }

@@ -17,6 +17,7 @@ fn message(peer: u8, length: usize) -> Message<'static> {
         path: Path::new(([192, 0, 2, peer], 1).into()),
         peer: Some(Fingerprint::from_bytes([peer; 32])),
         data: &DATA[..length],
+        ecn: Default::default(),
         segment_size: Some(DATAGRAM as u16),
         wants_timestamps: false,
     }
