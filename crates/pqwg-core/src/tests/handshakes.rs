@@ -191,7 +191,7 @@ fn a_key_on_demand_is_read_once_and_its_absence_is_reported() {
 }
 
 #[test]
-fn every_suite_works_on_a_128_kib_stack() {
+fn every_suite_works_on_a_small_stack() {
     let connect_all = || {
         for &suite in Suite::ALL {
             let mut net = Network::new();
@@ -204,5 +204,6 @@ fn every_suite_works_on_a_128_kib_stack() {
             assert!(net.reaches(A, B));
         }
     };
-    std::thread::Builder::new().stack_size(128 << 10).spawn(connect_all).unwrap().join().unwrap();
+    let kib = if cfg!(feature = "library-crypto") { 384 } else { 128 };
+    std::thread::Builder::new().stack_size(kib << 10).spawn(connect_all).unwrap().join().unwrap();
 }

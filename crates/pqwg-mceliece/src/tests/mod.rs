@@ -104,11 +104,8 @@ fn the_public_api_matches_the_vectors_on_a_small_stack() {
         assert_eq!(secret.decapsulate(&ciphertext).0, sent.0);
     };
     for key in KEYS.iter() {
-        let small = thread::Builder::new().stack_size(if cfg!(feature = "library-crypto") {
-            256 << 10
-        } else {
-            128 << 10
-        });
+        let kib = if cfg!(feature = "library-crypto") { 256 } else { 128 };
+        let small = thread::Builder::new().stack_size(kib << 10);
         let thread = small.spawn(move || exchange(&key.vectors));
         thread.expect("a thread").join().expect("no panic");
     }
