@@ -37,6 +37,9 @@ mod self_check;
 #[cfg(test)]
 mod tests;
 
+#[cfg(all(pqwg_insecure_fuzzing, not(fuzzing)))]
+compile_error!("fuzz/rustc-wrapper swaps in fake cryptography; unset RUSTC_WRAPPER");
+
 use std::fmt;
 
 use zeroize::Zeroizing;

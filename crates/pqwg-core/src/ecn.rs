@@ -3,7 +3,8 @@
 /// The ECN field of an IP header.
 ///
 /// Send each [`Transmit`](crate::Transmit) with its field, and [`decapsulate`](Self::decapsulate)
-/// each delivered packet with that of its datagram. A caller who does neither loses only the marks.
+/// each delivered packet with that of its datagram. A caller who does neither still carries
+/// every packet, but discards the marks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Ecn {
     /// The sender does not understand marks.

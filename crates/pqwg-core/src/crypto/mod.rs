@@ -13,6 +13,9 @@ pub mod symmetric;
 #[cfg_attr(pqwg_insecure_fuzzing, path = "../../../../fuzz/stand_ins/x25519.rs")]
 pub mod x25519;
 
+#[cfg(all(pqwg_insecure_fuzzing, not(fuzzing)))]
+compile_error!("fuzz/rustc-wrapper swaps in fake cryptography; unset RUSTC_WRAPPER");
+
 #[cfg(pqwg_insecure_fuzzing)]
 pub use stand_ins::mlkem;
 use zeroize::Zeroizing;

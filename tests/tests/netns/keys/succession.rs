@@ -126,7 +126,8 @@ fn a_hub_with_nothing_to_offer_sends_stock_peers_no_control_message() {
 #[ignore = "needs root"]
 fn what_wg_has_set_is_not_lost_to_a_change_of_keys() {
     let pair = Pair::new("wireguard");
-    let [hub, client_daemon] = start(&pair, updating(pair.a_conf()), updating(pair.b_conf()));
+    let marked = pair.a_conf().set_interface("FwMark", 7);
+    let [hub, client_daemon] = start(&pair, updating(marked), updating(pair.b_conf()));
     let (added, psk) = (Keys::generate("wireguard").public, pair.a.run("pqwgd genpsk"));
     let client = &pair.b_keys.public;
     for (named, change) in [
@@ -135,6 +136,8 @@ fn what_wg_has_set_is_not_lost_to_a_change_of_keys() {
         (client, format!("peer {client} allowed-ips 10.0.0.0/25")),
         (client, format!("peer {client} allowed-ips 10.0.0.2")),
         ("ListenPort", "listen-port 5555".into()),
+        ("FwMark", "fwmark 8".into()),
+        ("PrivateKey", "private-key <(wg genkey)".into()),
     ] {
         pair.a.run(&format!("wg set wg0 {change}"));
         let refusal = pair.a.run("! pqwgd key rotate wg0 2>&1 && ! pqwgd key retire wg0 2>&1");

@@ -43,6 +43,11 @@ pub fn run(file: &Path, yes: bool) -> Outcome {
     }
     if token.expires() <= SystemTime::now() {
         let expired = time::to_text(token.expires());
+        if key_file.exists() {
+            // The clock may be wrong, and the hub may have enrolled this key already.
+            let key_file = Escaped(key_file.display());
+            output::note(format_args!("{key_file} keeps the key of an earlier attempt."));
+        }
         return Err(format!(
             "the token expired at {expired}, by this host's clock; ask for a new one"
         )

@@ -6,10 +6,10 @@ use std::time::SystemTime;
 
 use pqwg_core::{Fingerprint, KeyChange, PeerKey, Prefix, PrivateKey, PublicKey, Suite};
 
-use crate::PeerStatus;
 use crate::cli::Outcome;
 use crate::cli::sources::Sources;
-use crate::config::{Config, Escaped, Peer, validate};
+use crate::config::{Config, Escaped, Interface, Peer, validate};
+use crate::{KeyStatus, PeerStatus, Status};
 
 pub struct Usage {
     /// `None` if a tunnel could not be asked.
@@ -46,18 +46,17 @@ impl Usage {
         let added = running
             .clone()
             .filter(|it| !listed.contains(&it.fingerprint) && it.suite == Suite::WireGuard);
-        let mut differing =
-            status.as_ref().map(|it| differing(&peers, &it.peers)).unwrap_or_default();
-        let port = config.interface.listen_port.filter(|&port| port != 0);
-        if status.as_ref().zip(port).is_some_and(|(live, port)| live.listen_port != port) {
-            differing.insert(0, "ListenPort".into());
+        let own: Vec<_> = config.interface.all_private_keys().map(PrivateKey::public_key).collect();
+        let mut differing = Vec::new();
+        if let Some(status) = &status {
+            differing.extend(differing_settings(&config.interface, &own, status).map(String::from));
+            differing.extend(differing_peers(&peers, &status.peers));
         }
         peers.extend(
             added.map(|it| Peer::new(PeerKey::on_demand(it.suite, it.fingerprint, || None))),
         );
         let running: HashMap<_, _> = running.map(|peer| (peer.fingerprint, peer)).collect();
 
-        let own: Vec<_> = config.interface.all_private_keys().map(PrivateKey::public_key).collect();
         let link = |mut peer: Peer| {
             let name = peer.key.fingerprint();
             let stored = || state.as_ref()?.own_keys.get(&name).copied();
@@ -117,8 +116,26 @@ impl Usage {
     }
 }
 
+/// Those that the file gives, and that run with another value.
+fn differing_settings(
+    file: &Interface,
+    own: &[PublicKey],
+    live: &Status,
+) -> impl Iterator<Item = &'static str> {
+    let is_replaced = |key: &KeyStatus| {
+        let mut in_suite = own.iter().filter(|it| it.suite() == key.suite).peekable();
+        in_suite.peek().is_some() && in_suite.all(|it| it.fingerprint() != key.fingerprint)
+    };
+    let settings = [
+        ("PrivateKey", live.keys.iter().any(is_replaced)),
+        ("ListenPort", file.listen_port.is_some_and(|port| port != 0 && port != live.listen_port)),
+        ("FwMark", file.fwmark.is_some() && file.fwmark != live.fwmark),
+    ];
+    settings.into_iter().filter_map(|(name, differs)| differs.then_some(name))
+}
+
 /// Those that a reload would add, remove, give other addresses, or take a keepalive from.
-fn differing(listed: &[Peer], running: &[PeerStatus]) -> Vec<String> {
+fn differing_peers(listed: &[Peer], running: &[PeerStatus]) -> Vec<String> {
     let places = listed.iter().enumerate();
     let places: HashMap<Fingerprint, usize> = places
         .flat_map(|(place, it)| it.public_keys().map(move |key| (key.fingerprint(), place)))
