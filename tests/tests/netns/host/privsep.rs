@@ -160,16 +160,20 @@ fn without_a_fork_or_a_filter_it_runs_and_says_so() {
     let _b = pair.b.start_pqwgd("wg0", pair.b_conf());
     let path = pair.a.write_conf("wg0", pair.a_conf());
     let is_thread = SeccompCmpOp::MaskedEq(libc::CLONE_THREAD as u64);
-    let forks = SeccompCondition::new(0, SeccompCmpArgLen::Dword, is_thread, 0).unwrap();
-    let forks = vec![SeccompRule::new(vec![forks]).unwrap()];
+    let is_fork = SeccompCondition::new(0, SeccompCmpArgLen::Dword, is_thread, 0).unwrap();
+    let mut forks = BTreeMap::new();
+    forks.insert(libc::SYS_clone, vec![SeccompRule::new(vec![is_fork]).unwrap()]);
+    // musl uses this call where there is one.
+    #[cfg(target_arch = "x86_64")]
+    forks.insert(libc::SYS_fork, vec![]);
+    let filters = BTreeMap::from([(libc::SYS_seccomp, vec![])]);
 
-    for (refused, said) in [
-        ((libc::SYS_seccomp, vec![]), "separate process, user nobody, no system-call filter"),
-        ((libc::SYS_clone, forks), "no separate process, user root, seccomp filter"),
+    for (rules, said) in [
+        (filters, "separate process, user nobody, no system-call filter"),
+        (forks, "no separate process, user root, seccomp filter"),
     ] {
         let missing = SeccompAction::Errno(libc::ENOSYS as u32);
         let architecture = std::env::consts::ARCH.try_into().unwrap();
-        let rules = BTreeMap::from([refused]);
         let filter = SeccompFilter::new(rules, SeccompAction::Allow, missing, architecture);
         let filter: BpfProgram = filter.unwrap().try_into().unwrap();
         let mut command = pair.a.pqwgd();
