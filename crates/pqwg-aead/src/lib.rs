@@ -3,7 +3,8 @@
 //! A packet is too short to keep a vector unit busy, so this crate works on many at once. It has
 //! kernels for AVX2 and for AVX-512 with IFMA. The first use checks and times those that the CPU
 //! has, and takes the fastest. The smallest batches, and other CPUs, go to aws-lc-rs. Every route
-//! gives the same bytes. With the feature `library-crypto`, no kernel is ever run.
+//! gives the same bytes. With the feature `library-crypto`, or without optimisation, no kernel
+//! is run.
 //!
 //! As in WireGuard, the nonce is four zero bytes and the little-endian counter, and there is no
 //! associated data. The [`blake2s`] module has the handshake's hash.
@@ -46,7 +47,8 @@ use zeroize::Zeroizing;
 
 use crate::dispatch::{Backend, Direction};
 
-const USES_KERNELS: bool = !cfg!(feature = "library-crypto");
+/// Unoptimised, a kernel is far slower than the library, and one frame of it takes up to 280 KiB.
+const USES_KERNELS: bool = cfg!(all(optimised, not(feature = "library-crypto")));
 
 /// Bytes of authentication tag at the end of each packet.
 pub const TAG_LEN: usize = 16;
