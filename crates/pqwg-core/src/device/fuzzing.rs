@@ -136,6 +136,17 @@ impl Link {
     }
 }
 
+#[test]
+fn a_message_of_no_parts_sends_nothing() {
+    let mut link = Link::new();
+    let sent = |link: &Link| {
+        link.devices[1].peers(Now::new(link.time, SystemTime::UNIX_EPOCH))[0].tx_bytes
+    };
+    let before = sent(&link);
+    link.say(1, Vec::new());
+    assert!(before > 0 && sent(&link) == before);
+}
+
 #[cfg(test)]
 proptest::proptest! {
     #![proptest_config(proptest::prelude::ProptestConfig::with_cases(64))]

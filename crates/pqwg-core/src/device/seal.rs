@@ -169,16 +169,16 @@ impl Permit {
 }
 
 impl LockedPeer<'_> {
-    /// Books a run as sent, or gives `None` if no session can carry it.
+    /// Books a run as sent, or gives `None` if it is empty or no session can carry it.
     fn permit(&mut self, run: &[Staged]) -> Option<Permit> {
-        let path = self.state.path?;
+        let (first, path) = (run.first()?, self.state.path?);
         let session =
             self.state.sessions.last().filter(|last| last.age(self.now) < SEND_UNTIL)?.clone();
         let first_counter = session.reserve(run.len())?;
 
         self.state.tx_bytes += run.iter().map(|one| one.datagram.len() as u64).sum::<u64>();
         self.anything_sent();
-        if run[0].packet_len > 0 {
+        if first.packet_len > 0 {
             self.state.timers.data_sent(self.now);
         }
         if session.is_worn()

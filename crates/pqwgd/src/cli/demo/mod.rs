@@ -104,7 +104,7 @@ fn report(setting: &str, handshake: &Handshake, transfer: &Transfer) -> Outcome 
         "  Setting     {setting}\n  \
            Handshake   InitHello {hello}, RespHello {reply}{confirmation} bytes; {:.2} ms of work\n  \
            First reply {:.2} ms after the first packet, handshake included\n  \
-           Cipher      ChaCha20-Poly1305 with {}, the fastest on this processor\n  \
+           Cipher      ChaCha20-Poly1305 with {}, this build's fastest on this processor\n  \
            Throughput  {:.2} Gbit/s ({what}, {} MB in {:.1} s)\n",
         milliseconds(handshake.time),
         milliseconds(*first_round_trip),
