@@ -138,6 +138,7 @@ fn what_wg_has_set_is_not_lost_to_a_change_of_keys() {
         ("ListenPort", "listen-port 5555".into()),
         ("FwMark", "fwmark 8".into()),
         ("PrivateKey", "private-key <(wg genkey)".into()),
+        ("PrivateKey", "private-key /dev/null".into()),
     ] {
         pair.a.run(&format!("wg set wg0 {change}"));
         let refusal = pair.a.run("! pqwgd key rotate wg0 2>&1 && ! pqwgd key retire wg0 2>&1");
@@ -164,6 +165,7 @@ fn peers_that_run_as_the_file_says_do_not_stop_a_rotation() {
     let other = || Keys::generate("wireguard");
     pair.a.write("a.key", &pair.a_keys.private);
     let conf = Conf::new(&Keys::generate("l1-mlkem768"))
+        .set("OldPrivateKey", other().private)
         .set("PostUp", "wg set %i private-key a.key")
         .peer(&pair.a_keys, "10.0.0.1")
         .peer(&other(), "10.0.0.2, 10.1.0.0/16")

@@ -9,7 +9,7 @@ use pqwg_core::{Fingerprint, KeyChange, PeerKey, Prefix, PrivateKey, PublicKey, 
 use crate::cli::Outcome;
 use crate::cli::sources::Sources;
 use crate::config::{Config, Escaped, Interface, Peer, validate};
-use crate::{KeyStatus, PeerStatus, Status};
+use crate::{PeerStatus, Status};
 
 pub struct Usage {
     /// `None` if a tunnel could not be asked.
@@ -49,7 +49,7 @@ impl Usage {
         let own: Vec<_> = config.interface.all_private_keys().map(PrivateKey::public_key).collect();
         let mut differing = Vec::new();
         if let Some(status) = &status {
-            differing.extend(differing_settings(&config.interface, &own, status).map(String::from));
+            differing.extend(differing_settings(&config.interface, status).map(String::from));
             differing.extend(differing_peers(&peers, &status.peers));
         }
         peers.extend(
@@ -117,17 +117,14 @@ impl Usage {
 }
 
 /// Those that the file gives, and that run with another value.
-fn differing_settings(
-    file: &Interface,
-    own: &[PublicKey],
-    live: &Status,
-) -> impl Iterator<Item = &'static str> {
-    let is_replaced = |key: &KeyStatus| {
-        let mut in_suite = own.iter().filter(|it| it.suite() == key.suite).peekable();
-        in_suite.peek().is_some() && in_suite.all(|it| it.fingerprint() != key.fingerprint)
-    };
+fn differing_settings(file: &Interface, live: &Status) -> impl Iterator<Item = &'static str> {
+    // `wg` can set no other.
+    let classical = file.private_key(Suite::WireGuard).map(|key| key.public_key().fingerprint());
     let settings = [
-        ("PrivateKey", live.keys.iter().any(is_replaced)),
+        (
+            "PrivateKey",
+            classical.is_some_and(|key| live.keys.iter().all(|it| it.fingerprint != key)),
+        ),
         ("ListenPort", file.listen_port.is_some_and(|port| port != 0 && port != live.listen_port)),
         ("FwMark", file.fwmark.is_some() && file.fwmark != live.fwmark),
     ];
