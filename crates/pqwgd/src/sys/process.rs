@@ -1,12 +1,34 @@
 //! Starting processes, and what they inherit.
 
+use std::fs::File;
 use std::io::{self, PipeWriter};
 use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
 
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};
 use rustix::stdio;
+
+/// The first is the running program even after an upgrade has replaced its file. Without `/proc`,
+/// the path that started us still holds, since the daemon never changes its directory.
+#[cfg(target_os = "linux")]
+pub fn own_program() -> io::Result<PathBuf> {
+    let running = PathBuf::from("/proc/self/exe");
+    let started_as = rustix::param::linux_execfn().to_string_lossy();
+    if running.exists() { Ok(running) } else { std::path::absolute(&*started_as) }
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn own_program() -> io::Result<PathBuf> {
+    std::env::current_exe()
+}
+
+/// A bare chroot may lack it, so the error names it.
+pub fn open_null() -> io::Result<File> {
+    let null = File::options().read(true).write(true).open("/dev/null");
+    null.map_err(|error| io::Error::other(format!("cannot open /dev/null: {error}")))
+}
 
 /// Keeps keys out of core dumps, and on Linux away from debuggers that lack `CAP_SYS_PTRACE`.
 pub fn forbid_core_dumps() -> io::Result<()> {

@@ -38,7 +38,8 @@ fn every_thread_that_reads_the_network_is_confined_yet_gets_keys_from_files() {
     assert_eq!(isolation(&pair.a), "separate process, user nobody, seccomp filter");
 
     let child = a.network_id();
-    let names = |id| pair.a.run(&format!("cat /proc/{id}/task/*/comm"));
+    // A thread may end between the listing and the reading.
+    let names = |id| pair.a.try_run(&format!("cat /proc/{id}/task/*/comm")).stdout;
     for name in ["pqwg-packet", "pqwg-shake", "pqwg-metrics", "pqwg-control"] {
         assert!(names(child).contains(name) && !names(a.id()).contains(name), "{name}");
     }
@@ -205,12 +206,26 @@ fn names_are_looked_up_without_privilege() {
 
 #[test]
 #[ignore = "needs root"]
-fn names_are_looked_up_without_proc() {
+fn it_looks_up_names_and_restarts_without_proc() {
     let pair = Pair::new("wireguard");
     pair.b.write_conf("wg0", pair.b_conf().set("Endpoint", "localhost:9"));
-    let hide = "mount -t tmpfs tmpfs /proc; exec pqwgd --config wg0.conf";
-    let _b = pair.b.spawn(&format!("unshare --mount sh -c '{hide}'"));
+    let without_proc =
+        |it| format!("unshare --mount sh -c 'mount -t tmpfs tmpfs /proc; exec {it}'");
+    let _b = pair.b.spawn(&without_proc("pqwgd --config wg0.conf"));
     wait_until("the name has an address", || {
         pair.b.try_run("wg show wg0 endpoints").stdout.contains(":9\n")
     });
+    pair.b.run(&without_proc("timeout 60 pqwgd restart wg0"));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_missing_null_device_is_named() {
+    let pair = Pair::new("wireguard");
+    pair.b.write_conf("wg0", pair.b_conf());
+    let bare = "mount -t tmpfs tmpfs /dev; mkdir /dev/net; mknod /dev/net/tun c 10 200";
+    let said =
+        pair.b.try_run(&format!("unshare --mount sh -c '{bare}; timeout 20 pqwgd up wg0.conf'"));
+    assert!(!said.success() && said.stderr.contains("cannot open /dev/null"), "{said}");
+    assert!(!pair.b.try_run("ip link show wg0").success());
 }

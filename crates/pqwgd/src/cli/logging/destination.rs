@@ -125,5 +125,5 @@ pub fn end_capture() {
 }
 
 fn close_stderr() -> io::Result<()> {
-    Ok(stdio::dup2_stderr(File::options().write(true).open("/dev/null")?)?)
+    Ok(stdio::dup2_stderr(crate::sys::process::open_null()?)?)
 }

@@ -8,13 +8,13 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 use super::messages::{Text, from_texts, to_texts};
 use super::{User, frame, sandbox};
 use crate::host::Lookup;
+use crate::sys::process::{open_null, own_program};
 
 /// The program's name in that process.
 const NAME: &str = "pqwgd-dns";
@@ -34,11 +34,11 @@ pub(super) fn run(
 ) -> io::Result<Vec<SocketAddr>> {
     let (mut ours, theirs) = UnixStream::pair()?;
     ours.set_read_timeout(Some(PATIENCE))?;
-    let mut process = Command::new(program()?)
+    let mut process = Command::new(own_program()?)
         .arg0(NAME)
         .stdin(OwnedFd::from(theirs))
-        .stdout(Stdio::null())
-        .stderr(Stdio::null())
+        .stdout(open_null()?)
+        .stderr(open_null()?)
         .spawn()
         .map_err(|error| io::Error::other(format!("cannot start {NAME}: {error}")))?;
 
@@ -54,20 +54,6 @@ pub(super) fn run(
     process.wait()?;
     let answer = answer.map_err(|error| io::Error::other(format!("{NAME} failed: {error}")))?;
     answer.map(from_texts).map_err(io::Error::other)
-}
-
-/// The first is the running program even after an upgrade has replaced its file. Without `/proc`,
-/// the path that started us still holds, since the daemon never changes its directory.
-#[cfg(target_os = "linux")]
-fn program() -> io::Result<PathBuf> {
-    let running = PathBuf::from("/proc/self/exe");
-    let started_as = rustix::param::linux_execfn().to_string_lossy();
-    if running.exists() { Ok(running) } else { std::path::absolute(&*started_as) }
-}
-
-#[cfg(not(target_os = "linux"))]
-fn program() -> io::Result<PathBuf> {
-    std::env::current_exe()
 }
 
 /// `None` unless this process was started by [`run`].

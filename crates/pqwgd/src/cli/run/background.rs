@@ -1,7 +1,6 @@
 //! Going into the background. wg-quick configures the interface as soon as our process returns,
 //! so that stays until the daemon has its link and socket, and fails if the daemon does.
 
-use std::fs::OpenOptions;
 use std::io::{self, PipeWriter, Read, Write};
 
 use rustix::stdio;
@@ -16,6 +15,8 @@ pub struct Caller {
 
 /// Returns only in the daemon. The process must not have started a thread yet.
 pub fn fork() -> Outcome<Caller> {
+    // Needed only later, when a failure could no longer end the start.
+    sys::process::open_null()?;
     let (mut readiness, ready) = io::pipe()?;
     let forked = sys::process::fork().map_err(|error| format!("cannot fork: {error}"))?;
     let Some(daemon) = forked else { return Ok(Caller { ready }) };
@@ -32,13 +33,17 @@ impl Caller {
     /// Lets go of the caller's streams, which it may be reading to their end, and lets it exit.
     /// Until now a hook could ask its terminal for a passphrase, and Ctrl-C ended the start.
     pub fn release(mut self) -> io::Result<()> {
-        rustix::process::setsid()?;
-        let nothing = OpenOptions::new().read(true).write(true).open("/dev/null")?;
-        stdio::dup2_stdin(&nothing)?;
-        stdio::dup2_stdout(&nothing)?;
-        logging::detach()?;
-        // A caller that was killed needs no answer.
+        let detached = detach();
+        // The tunnel runs either way. A caller that was killed needs no answer.
         let _ = self.ready.write_all(&[1]);
-        Ok(())
+        detached
     }
+}
+
+fn detach() -> io::Result<()> {
+    rustix::process::setsid()?;
+    let nothing = sys::process::open_null()?;
+    stdio::dup2_stdin(&nothing)?;
+    stdio::dup2_stdout(&nothing)?;
+    logging::detach()
 }

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs, io};
 
+use crate::sys::process::own_program;
+
 /// How we were started. An upgrade may replace the binary, the folder, or a link that leads to
 /// either, so this is noted before one can.
 pub struct Invocation {
@@ -27,7 +29,7 @@ impl Invocation {
 }
 
 fn own_path() -> Option<PathBuf> {
-    let real = fs::canonicalize(env::current_exe().ok()?).ok()?;
+    let real = fs::canonicalize(own_program().ok()?).ok()?;
     let called = PathBuf::from(env::args_os().next()?);
     let search_path = env::var_os("PATH").unwrap_or_default();
     let found = env::split_paths(&search_path).map(|folder| folder.join(&called));
