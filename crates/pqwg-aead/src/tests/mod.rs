@@ -214,6 +214,7 @@ fn sealing_needs_room_for_the_tag() {
 /// branches on purpose, to catch overflow.
 #[test]
 fn constant_time() {
+    assert_has_kernels();
     let mut key = key();
     secrets::conceal(&mut *key.bytes);
     let (tag, digest) = blake2s::Hmac::new(&key.bytes).tag_and_hash(&[&*key.bytes], &[&*key.bytes]);
@@ -234,6 +235,12 @@ fn constant_time() {
             }
         }
     }
+}
+
+/// A build without them would pass every other test.
+fn assert_has_kernels() {
+    #[cfg(all(target_arch = "x86_64", not(feature = "library-crypto")))]
+    assert!(crate::avx2::Avx2::detect().is_none() || crate::backend_names().count() > 1);
 }
 
 #[test]
