@@ -14,9 +14,21 @@ use rustix::stdio;
 /// the path that started us still holds, since the daemon never changes its directory.
 #[cfg(target_os = "linux")]
 pub fn own_program() -> io::Result<PathBuf> {
+    use std::ffi::{CStr, OsStr, c_char};
+    use std::os::unix::ffi::OsStrExt;
+
     let running = PathBuf::from("/proc/self/exe");
-    let started_as = rustix::param::linux_execfn().to_string_lossy();
-    if running.exists() { Ok(running) } else { std::path::absolute(&*started_as) }
+    if running.exists() {
+        return Ok(running);
+    }
+    // Before Linux 6.4, rustix needs `/proc` for this, and panics without.
+    // SAFETY: this only reads what the kernel handed to the process.
+    let started_as = unsafe { libc::getauxval(libc::AT_EXECFN) } as *const c_char;
+    if started_as.is_null() {
+        return Err(io::Error::other("cannot find our own program without /proc"));
+    }
+    // SAFETY: it is a C string at the top of the first stack, which lasts as long as the process.
+    std::path::absolute(OsStr::from_bytes(unsafe { CStr::from_ptr(started_as) }.to_bytes()))
 }
 
 #[cfg(not(target_os = "linux"))]

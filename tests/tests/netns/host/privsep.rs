@@ -209,6 +209,7 @@ fn names_are_looked_up_without_privilege() {
 fn it_looks_up_names_and_restarts_without_proc() {
     let pair = Pair::new("wireguard");
     pair.b.write_conf("wg0", pair.b_conf().set("Endpoint", "localhost:9"));
+    refuse_what_came_with_linux_6_4();
     let without_proc =
         |it| format!("unshare --mount sh -c 'mount -t tmpfs tmpfs /proc; exec {it}'");
     let _b = pair.b.spawn(&without_proc("pqwgd --config wg0.conf"));
@@ -216,6 +217,30 @@ fn it_looks_up_names_and_restarts_without_proc() {
         pair.b.try_run("wg show wg0 endpoints").stdout.contains(":9\n")
     });
     pair.b.run(&without_proc("timeout 60 pqwgd restart wg0"));
+}
+
+/// For this thread and what it starts, `/proc` is then the kernel's only copy of the auxiliary vector.
+fn refuse_what_came_with_linux_6_4() {
+    const PR_GET_AUXV: u64 = 0x4155_5856;
+    let option = SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, PR_GET_AUXV);
+    let rules = [(libc::SYS_prctl, vec![SeccompRule::new(vec![option.unwrap()]).unwrap()])];
+    let (refusal, arch) = (SeccompAction::Errno(libc::EINVAL as u32), std::env::consts::ARCH);
+    let filter =
+        SeccompFilter::new(rules.into(), SeccompAction::Allow, refusal, arch.try_into().unwrap());
+    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn it_warns_of_what_it_cannot_set_without_proc() {
+    let pair = Pair::new("wireguard");
+    let conf = pair.b_conf().set("AllowedIPs", "0.0.0.0/0").set_interface("Gateway", "route");
+    pair.b.write_conf("wg0", conf);
+    let daemon = pair
+        .b
+        .spawn("unshare --mount sh -c 'mount -t tmpfs tmpfs /proc; exec pqwgd --config wg0.conf'");
+    daemon.wait_for_log("nothing is forwarded unless");
+    daemon.wait_for_log("with strict reverse path filtering");
 }
 
 #[test]

@@ -29,6 +29,11 @@ impl Forwarding {
         firewall: &mut Firewall,
     ) -> Result<(), Error> {
         self.families = families.iter().copied().collect();
+        if !families.is_empty()
+            && let Err(error) = sysctl::check_mounted()
+        {
+            tracing::warn!("Gateway: {error}; nothing is forwarded unless the host has that on");
+        }
         for ipv6 in [false, true] {
             if families.contains(&ipv6) {
                 self.turn_on(ipv6, journal, firewall)?;

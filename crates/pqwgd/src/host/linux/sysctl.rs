@@ -43,7 +43,13 @@ type Change = (Sysctl, Option<i32>);
 /// Gives the parameters of `purpose` their values for the tunnel on `link`. It writes only if it
 /// must, since containers have `/proc/sys` read-only.
 pub(super) fn hold(purpose: Purpose, link: &str, journal: &mut Journal) -> Result<(), Error> {
+    check_mounted()?;
     hold_after(purpose, link, journal, |_| Ok(())).map(drop)
+}
+
+/// Without `/proc`, every parameter would seem to need no change.
+pub(super) fn check_mounted() -> Result<(), Error> {
+    fs::metadata(folder(false)).map(drop).cannot("reach the kernel's parameters in /proc/sys")
 }
 
 /// [`hold`], which calls `prepare` once the changes are in the journal and before they are made.
