@@ -177,4 +177,18 @@ fn peers_that_run_as_the_file_says_do_not_stop_a_rotation() {
         .set("Expires", "2020-01-01");
     let _hub = pair.a.start_pqwgd("wg0", updating(conf));
     assert!(pair.a.try_run("pqwgd key rotate wg0 --suite l3-mlkem768").success());
+
+    // The hook's key is in no file, so it could not stay as an old key.
+    let refusal = pair.a.run("! pqwgd key rotate wg0 2>&1");
+    assert!(refusal.contains("lacks the wireguard private key that runs"), "{refusal}");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_key_that_was_edited_but_not_loaded_stops_a_change_of_keys() {
+    let pair = Pair::new("l3-mlkem768");
+    let _hub = pair.a.start_pqwgd("wg0", pair.a_conf());
+    pair.a.write_conf("wg0", Conf::new(&Keys::generate("l3-mlkem768")));
+    let refusal = pair.a.run("! pqwgd key retire wg0 2>&1");
+    assert!(refusal.contains("differs from what runs, for PrivateKey"), "{refusal}");
 }

@@ -30,6 +30,13 @@ pub fn rotate(target: &Target, wanted: Option<Suite>) -> Outcome {
     let mut made = Vec::new();
     for &suite in &suites {
         keys::refuse_key_from_hook(editor.config(), suite).map_err(|it| in_file(&it))?;
+        if usage.set_elsewhere.contains(&suite) {
+            let advice = "give it as PrivateKey or PrivateKeyFile first";
+            return Err(in_file(&format_args!(
+                "it lacks the {suite} private key that runs; {advice}"
+            ))
+            .into());
+        }
         if interface.old_private_keys.iter().filter(|it| it.suite() == suite).count() + 1
             >= PrivateKey::MAX_PER_SUITE
             && interface.private_key(suite).is_some()

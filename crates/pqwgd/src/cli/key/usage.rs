@@ -17,6 +17,8 @@ pub struct Usage {
     /// The oldest first.
     pub own: Vec<PublicKey>,
     pub links: Vec<Link>,
+    /// The suites in which a hook or `wg` has set a key that the file lacks.
+    pub set_elsewhere: Vec<Suite>,
     /// The names of the peers and settings that run otherwise than the file says.
     differing: Vec<String>,
 }
@@ -32,10 +34,10 @@ impl Usage {
         let Sources { is_running, status, state, .. } = Sources::of(file)?;
         let mut peers = config.peers.clone();
         // A hook may have set a key that the file lacks.
-        let live_keys = || status.iter().flat_map(|status| &status.keys).map(|key| key.fingerprint);
+        let live_keys = || status.iter().flat_map(|status| &status.keys);
         peers.retain(|peer| {
             !validate::is_ourselves(peer, &config.interface)
-                && !live_keys().any(|key| key == peer.key.fingerprint())
+                && !live_keys().any(|key| key.fingerprint == peer.key.fingerprint())
         });
         state.iter().for_each(|state| state.promotions.apply_to_all(&mut peers));
 
@@ -47,9 +49,13 @@ impl Usage {
             .clone()
             .filter(|it| !listed.contains(&it.fingerprint) && it.suite == Suite::WireGuard);
         let own: Vec<_> = config.interface.all_private_keys().map(PrivateKey::public_key).collect();
+        let unlisted =
+            live_keys().filter(|key| own.iter().all(|it| it.fingerprint() != key.fingerprint));
+        let set_elsewhere: Vec<_> = unlisted.map(|key| key.suite).collect();
         let mut differing = Vec::new();
         if let Some(status) = &status {
-            differing.extend(differing_settings(&config.interface, status).map(String::from));
+            let settings = differing_settings(&config.interface, status, &set_elsewhere);
+            differing.extend(settings.map(String::from));
             differing.extend(differing_peers(&peers, &status.peers));
         }
         peers.extend(
@@ -70,7 +76,7 @@ impl Usage {
             Link { peer, key_change: live.and_then(|live| live.key_change) }
         };
         let links = peers.into_iter().map(link).collect();
-        Ok(Usage { is_running, own, links, differing })
+        Ok(Usage { is_running, own, links, set_elsewhere, differing })
     }
 
     /// The same, for an edit. That ends in a reload, which must cut nobody off.
@@ -117,14 +123,17 @@ impl Usage {
 }
 
 /// Those that the file gives, and that run with another value.
-fn differing_settings(file: &Interface, live: &Status) -> impl Iterator<Item = &'static str> {
-    // `wg` can set no other.
+fn differing_settings(
+    file: &Interface,
+    live: &Status,
+    set_elsewhere: &[Suite],
+) -> impl Iterator<Item = &'static str> {
+    let is_replaced = set_elsewhere.iter().any(|&suite| file.private_key(suite).is_some());
+    // `wg` can also remove this one.
     let classical = file.private_key(Suite::WireGuard).map(|key| key.public_key().fingerprint());
+    let is_removed = classical.is_some_and(|key| live.keys.iter().all(|it| it.fingerprint != key));
     let settings = [
-        (
-            "PrivateKey",
-            classical.is_some_and(|key| live.keys.iter().all(|it| it.fingerprint != key)),
-        ),
+        ("PrivateKey", is_replaced || is_removed),
         ("ListenPort", file.listen_port.is_some_and(|port| port != 0 && port != live.listen_port)),
         ("FwMark", file.fwmark.is_some() && file.fwmark != live.fwmark),
     ];
