@@ -84,14 +84,18 @@ fn a_default_route_and_name_servers_need_consent() {
 #[test]
 #[ignore = "needs root"]
 fn what_is_pasted_around_a_token_answers_no_question() {
-    let (pair, _hub) = hub();
+    let (pair, hub) = hub();
     invite(&pair, "--dns 10.0.0.1");
+    // The hub stands still, so that the last piece comes after the token and before the question.
+    pair.b.write("hub.pid", hub.network_id().to_string());
     pair.b.run(
         r#"shown() { until grep -q "$1" screen; do sleep 0.05; done; }
            touch screen
+           kill -STOP "$(cat hub.pid)"
            {
                shown Paste; printf '\n%s' "$(cat token)"
-               shown 'not a whole'; printf '\n\nRegards, Bob\n'
+               shown 'not a whole'; printf '\n\nRegards,\n'
+               sleep 1; echo 'Your hub'; shown 'Your hub'; kill -CONT "$(cat hub.pid)"
                shown agree; echo y
            } | script --quiet --return --flush --command 'pqwgd join wg0.conf' screen"#,
     );

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, IsTerminal, Write};
 
 use pqwg_core::{ClientSettings, Prefix};
+use rustix::termios::{QueueSelector, tcflush};
 
 use crate::cli::output;
 use crate::config::prefixes::is_private;
@@ -72,6 +73,8 @@ fn agrees() -> bool {
     else {
         return false;
     };
+    // The rest of a paste may have come late, and is no answer.
+    let _ = tcflush(&terminal, QueueSelector::IFlush);
     let _ = write!(io::stderr(), "Do you agree? [y/N] ");
     let answer = BufReader::new(terminal).lines().next().and_then(Result::ok).unwrap_or_default();
     matches!(answer.trim().to_lowercase().as_str(), "y" | "yes")

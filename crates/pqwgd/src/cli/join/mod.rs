@@ -113,9 +113,10 @@ fn read_token() -> Outcome<Token> {
         length += stdin.read(&mut text[start..])?;
         let outcome = config::keys::read_token(&text[..length]);
         if outcome.is_ok() {
-            // What is left of a paste would answer our next question, or go to the shell.
-            has_more(&stdin);
-            let _ = tcflush(&stdin, QueueSelector::IFlush);
+            // What is left of a paste would go to the shell, and it may come in pieces.
+            let discard = || tcflush(&stdin, QueueSelector::IFlush);
+            while has_more(&stdin) && discard().is_ok() {}
+            let _ = discard();
             return Ok(outcome?);
         }
         if length > start && has_more(&stdin) {
