@@ -73,10 +73,15 @@ impl Pinger {
 }
 
 impl Host {
-    /// Sends `count` pings, 10 ms apart. `target` may hold more options, as in `-s 1400 10.0.0.1`.
+    /// Sends `count` pings in turn. `target` may hold more options, as in `-s 1400 10.0.0.1`.
     #[track_caller]
     pub fn ping(&self, target: &str, count: u32) -> Ping {
-        Ping::parse(&self.try_run(&format!("ping -nq -c {count} -i 0.01 -W 1 {target}")).stdout)
+        // Once it has had an answer, ping ignores `-W`, and gives the last only two round trips.
+        let one = || Ping::parse(&self.try_run(&format!("ping -nq -c 1 -W 1 {target}")).stdout);
+        (0..count).map(|_| one()).fold(Ping { sent: 0, received: 0 }, |sum, it| Ping {
+            sent: sum.sent + it.sent,
+            received: sum.received + it.received,
+        })
     }
 
     /// Whether one ping is answered within a second.

@@ -7,7 +7,7 @@ use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use pqwg_tests::{Conf, Host, Keys, Pair, Ping, wait_until};
+use pqwg_tests::{Conf, Host, Keys, Pair, Pinger, wait_until};
 use serde_json::Value;
 
 const SUITE: &str = "l3-mlkem768";
@@ -35,7 +35,7 @@ fn reloads_lose_no_packet_and_a_bad_file_changes_nothing() {
     let (mut a, _b) = pair.start();
     let handshake = status(&pair.a)["peers"][0]["last_handshake"].clone();
     let routes = || pair.a.run("ip route show dev wg0");
-    let ping = pair.b.spawn("ping -nq -c 150 -i 0.01 -W 30 10.0.0.1");
+    let pings = Pinger::start(&pair.b, "10.0.0.1");
 
     let guest = Keys::generate(SUITE);
     for _ in 0..3 {
@@ -56,7 +56,7 @@ fn reloads_lose_no_packet_and_a_bad_file_changes_nothing() {
     assert!(!pair.a.try_run("pqwgd reload wg0").success());
     assert!(!routes().contains("10.7.0.0/24"));
 
-    assert_eq!(Ping::parse(&ping.finish().stdout), Ping { sent: 150, received: 150 });
+    pings.assert_no_loss();
     let after = status(&pair.a);
     assert_eq!(after["peers"].as_array().map(Vec::len), Some(1));
     assert_eq!(after["peers"][0]["last_handshake"], handshake);
