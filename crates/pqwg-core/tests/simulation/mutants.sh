@@ -111,7 +111,13 @@ build() {
 
 # shellcheck disable=SC2317 # It is called by its name in `checkers`.
 simulate() {
-    PQWG_MUTANT=$1 PQWG_SEEDS=0..200 "$simulator" the_invariants_hold 2>&1
+    local seed said
+    # In some seeds another invariant fails first.
+    for seed in {0..199}; do
+        said=$(PQWG_MUTANT=$1 PQWG_SEEDS=$seed "$simulator" the_invariants_hold 2>&1) && continue
+        echo "$said"
+        [[ $said != *"$2"* ]] || return 1
+    done
 }
 
 explore() {
@@ -133,7 +139,7 @@ fi
 
 status=0
 for i in "${!rules[@]}"; do
-    if ! output=$("${checkers[i]}" "${rules[i]}") && [[ $output == *"${complaints[i]}"* ]]; then
+    if ! output=$("${checkers[i]}" "${rules[i]}" "${complaints[i]}") && [[ $output == *"${complaints[i]}"* ]]; then
         printf 'caught  %-34s %s\n' "${rules[i]}" "$(grep -m1 -F "${complaints[i]}" <<<"$output")"
     else
         printf 'MISSED  %s\n%s\n' "${rules[i]}" "$(grep -A1 panicked <<<"$output" | head -n 15)"
