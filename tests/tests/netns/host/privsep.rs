@@ -12,6 +12,20 @@ use seccompiler::{
 
 use super::World;
 
+/// A filter under which these system calls fail with `errno`.
+fn refusing(calls: BTreeMap<i64, Vec<SeccompRule>>, errno: i32) -> BpfProgram {
+    let (refusal, architecture) =
+        (SeccompAction::Errno(errno as u32), std::env::consts::ARCH.try_into().unwrap());
+    SeccompFilter::new(calls, SeccompAction::Allow, refusal, architecture)
+        .unwrap()
+        .try_into()
+        .unwrap()
+}
+
+fn without_proc(command: &str) -> String {
+    format!("unshare --mount sh -c 'mount -t tmpfs tmpfs /proc; exec {command}'")
+}
+
 fn isolation(host: &Host) -> String {
     let shown = host.run("pqwgd show wg0");
     shown.lines().find_map(|line| line.strip_prefix("  isolation: ")).unwrap().to_owned()
@@ -173,10 +187,7 @@ fn without_a_fork_or_a_filter_it_runs_and_says_so() {
         (filters, "separate process, user nobody, no system-call filter"),
         (forks, "no separate process, user root, seccomp filter"),
     ] {
-        let missing = SeccompAction::Errno(libc::ENOSYS as u32);
-        let architecture = std::env::consts::ARCH.try_into().unwrap();
-        let filter = SeccompFilter::new(rules, SeccompAction::Allow, missing, architecture);
-        let filter: BpfProgram = filter.unwrap().try_into().unwrap();
+        let filter = refusing(rules, libc::ENOSYS);
         let mut command = pair.a.pqwgd();
         // SAFETY: between fork and exec this makes two system calls, and allocates nothing.
         unsafe {
@@ -210,8 +221,6 @@ fn it_looks_up_names_and_restarts_without_proc() {
     let pair = Pair::new("wireguard");
     pair.b.write_conf("wg0", pair.b_conf().set("Endpoint", "localhost:9"));
     refuse_what_came_with_linux_6_4();
-    let without_proc =
-        |it| format!("unshare --mount sh -c 'mount -t tmpfs tmpfs /proc; exec {it}'");
     let _b = pair.b.spawn(&without_proc("pqwgd --config wg0.conf"));
     wait_until("the name has an address", || {
         pair.b.try_run("wg show wg0 endpoints").stdout.contains(":9\n")
@@ -224,10 +233,7 @@ fn refuse_what_came_with_linux_6_4() {
     const PR_GET_AUXV: u64 = 0x4155_5856;
     let option = SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, PR_GET_AUXV);
     let rules = [(libc::SYS_prctl, vec![SeccompRule::new(vec![option.unwrap()]).unwrap()])];
-    let (refusal, arch) = (SeccompAction::Errno(libc::EINVAL as u32), std::env::consts::ARCH);
-    let filter =
-        SeccompFilter::new(rules.into(), SeccompAction::Allow, refusal, arch.try_into().unwrap());
-    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+    seccompiler::apply_filter(&refusing(rules.into(), libc::EINVAL)).unwrap();
 }
 
 #[test]
@@ -236,9 +242,7 @@ fn it_warns_of_what_it_cannot_set_without_proc() {
     let pair = Pair::new("wireguard");
     let conf = pair.b_conf().set("AllowedIPs", "0.0.0.0/0").set_interface("Gateway", "route");
     pair.b.write_conf("wg0", conf);
-    let daemon = pair
-        .b
-        .spawn("unshare --mount sh -c 'mount -t tmpfs tmpfs /proc; exec pqwgd --config wg0.conf'");
+    let daemon = pair.b.spawn(&without_proc("pqwgd --config wg0.conf"));
     daemon.wait_for_log("nothing is forwarded unless");
     daemon.wait_for_log("with strict reverse path filtering");
 }

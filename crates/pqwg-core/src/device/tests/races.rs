@@ -85,16 +85,11 @@ fn effects(network: &Network, threads: &[Thread]) -> Effects {
     all
 }
 
-/// Passes `flight` on, and returns what it draws.
-fn reply_to(network: &mut Network, flight: &[Datagram]) -> Vec<Datagram> {
-    network.intercept(|network| flight.iter().for_each(|datagram| network.deliver(datagram)))
-}
-
 /// A's first handshake, up to and without one flight: 0 is the InitHello, and 2 the confirmation.
 fn stopped_before(suite: Suite, flight: usize) -> (Network, Vec<Datagram>) {
     let mut network = Network::pair(suite);
     let hello = network.intercept(|network| network.send(A, B, b"first"));
-    let next = (0..flight).fold(hello, |flight, _| reply_to(&mut network, &flight));
+    let next = (0..flight).fold(hello, |flight, _| network.pass(&flight));
     (network, next)
 }
 
@@ -112,7 +107,7 @@ fn three_confirmations_make_one_session() {
             let connections =
                 raced.events.iter().filter(|it| matches!(it, Event::Connected { .. }));
             assert_eq!(connections.count(), 1);
-            reply_to(&mut network, &raced.sent);
+            network.pass(&raced.sent);
             assert_eq!(network.hosts[A].received.len(), 3);
         });
     }
@@ -197,8 +192,8 @@ fn a_promotion_loses_no_packet() {
                 network.rotate(A, &next);
                 network.act(A, |device, now, out| device.connect(hub, now, out));
             });
-            let answer = reply_to(&mut network, &hello);
-            let mut new = reply_to(&mut network, &answer);
+            let answer = network.pass(&hello);
+            let mut new = network.pass(&answer);
             new.extend(network.intercept(|network| network.send(A, B, b"new pair")));
 
             let raced = {
@@ -211,7 +206,7 @@ fn a_promotion_loses_no_packet() {
             };
             assert_eq!(raced.delivered, 2);
             assert_eq!(network.link(B).config.key.fingerprint(), next.public_key().fingerprint());
-            reply_to(&mut network, &raced.sent);
+            network.pass(&raced.sent);
             assert_eq!(network.hosts[A].received, [b"raced"]);
             assert_eq!(network.lost_while_talking(0.02), 0);
         });
