@@ -43,22 +43,32 @@ pub struct Iperf {
     pub report: Value,
 }
 
-/// Fifty pings a second, for as long as something else goes on.
+/// Pings, for as long as something else goes on.
 pub struct Pinger(Process);
 
 impl Pinger {
-    /// Returns once the first answer has come.
+    /// Fifty a second. Returns once the first answer has come.
     pub fn start(host: &Host, target: &str) -> Pinger {
-        let process = host.spawn(&format!("ping -n -i 0.02 -c 6000 {target}"));
+        Pinger::every(0.02, host, target)
+    }
+
+    /// The same, at this interval in seconds.
+    pub fn every(interval: f64, host: &Host, target: &str) -> Pinger {
+        let process = host.spawn(&format!("ping -n -i {interval} -c 6000 {target}"));
         process.wait_for_log("bytes from");
         Pinger(process)
+    }
+
+    /// Waits until there have been this many answers.
+    #[track_caller]
+    pub fn wait_for_answers(&self, count: usize) {
+        wait_until("more pings are answered", || self.answers().len() >= count);
     }
 
     /// Requires exactly one answer to each ping sent until now.
     #[track_caller]
     pub fn assert_no_loss(self) {
-        let so_far = self.answers().len();
-        wait_until("more pings are answered", || self.answers().len() > so_far + 2);
+        self.wait_for_answers(self.answers().len() + 3);
         let mut answers = self.answers();
         answers.sort_unstable();
         let gaps: Vec<_> = answers.windows(2).filter(|pair| pair[1] != pair[0] + 1).collect();

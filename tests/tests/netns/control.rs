@@ -35,7 +35,7 @@ fn reloads_lose_no_packet_and_a_bad_file_changes_nothing() {
     let (mut a, _b) = pair.start();
     let handshake = status(&pair.a)["peers"][0]["last_handshake"].clone();
     let routes = || pair.a.run("ip route show dev wg0");
-    let pings = Pinger::start(&pair.b, "10.0.0.1");
+    let pings = Pinger::every(0.01, &pair.b, "10.0.0.1");
 
     let guest = Keys::generate(SUITE);
     for _ in 0..3 {
@@ -56,6 +56,7 @@ fn reloads_lose_no_packet_and_a_bad_file_changes_nothing() {
     assert!(!pair.a.try_run("pqwgd reload wg0").success());
     assert!(!routes().contains("10.7.0.0/24"));
 
+    pings.wait_for_answers(150);
     pings.assert_no_loss();
     let after = status(&pair.a);
     assert_eq!(after["peers"].as_array().map(Vec::len), Some(1));
