@@ -10,8 +10,8 @@ use std::path::PathBuf;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};
 use rustix::stdio;
 
-/// The first is the running program even after an upgrade has replaced its file. Without `/proc`,
-/// the path that started us still holds, since the daemon never changes its directory.
+/// The link in `/proc` is the running program even after an upgrade has replaced its file. Without
+/// it, the path that started us still holds, since the daemon never changes its directory.
 #[cfg(target_os = "linux")]
 pub fn own_program() -> io::Result<PathBuf> {
     use std::ffi::{CStr, OsStr, c_char};
