@@ -188,7 +188,13 @@ fn peers_that_run_as_the_file_says_do_not_stop_a_rotation() {
 fn a_key_that_was_edited_but_not_loaded_stops_a_change_of_keys() {
     let pair = Pair::new("l3-mlkem768");
     let _hub = pair.a.start_pqwgd("wg0", pair.a_conf());
-    pair.a.write_conf("wg0", Conf::new(&Keys::generate("l3-mlkem768")));
+    pair.a.write_conf(
+        "wg0",
+        pair.a_conf()
+            .to_string()
+            .replace(&pair.a_keys.private, &Keys::generate("l3-mlkem768").private),
+    );
     let refusal = pair.a.run("! pqwgd key retire wg0 2>&1");
-    assert!(refusal.contains("differs from what runs, for PrivateKey"), "{refusal}");
+    assert!(refusal.contains("differs from what runs, for PrivateKey;"), "{refusal}");
+    assert!(refusal.contains("or they are cut off"), "{refusal}");
 }

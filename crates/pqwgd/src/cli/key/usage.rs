@@ -90,8 +90,13 @@ impl Usage {
         } else {
             "run `pqwgd reload` first, which undoes whatever `wg set` has changed and the file lacks"
         };
+        let caution = if usage.differing.iter().any(|it| it == "PrivateKey") {
+            ". Before that, put any private key that peers still use into the file, or they are cut off"
+        } else {
+            ""
+        };
         let (file, peers) = (Escaped(file.display()), first_few(usage.differing));
-        Err(format!("{file} differs from what runs, for {peers}; {advice}").into())
+        Err(format!("{file} differs from what runs, for {peers}; {advice}{caution}").into())
     }
 
     pub fn newest(&self, suite: Suite) -> Option<Fingerprint> {
