@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::{fmt, time::Duration};
 
 use crate::{Fingerprint, Invitation, PeerKey, PeerKeys, Prefix, PresharedKey, PrivateKey, Suite};
+use crate::{Path, Probing};
 
 /// A peer's settings.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,6 +35,12 @@ pub struct PeerConfig {
     pub has_fixed_endpoint: bool,
     /// Lets whoever holds a token give this peer its key.
     pub invitation: Option<Box<Invitation>>,
+    /// Where it is configured to be, in order of preference, each with the addresses of one name.
+    /// They take turns when the address in use stops answering. With [`probing`](Self::probing),
+    /// that takes seconds, and the link returns to a preferred one that works again.
+    pub endpoints: Vec<Vec<Path>>,
+    /// Whether we probe the path to it.
+    pub probing: Probing,
 }
 
 impl PeerConfig {
@@ -51,6 +58,8 @@ impl PeerConfig {
             next_own_key: None,
             has_fixed_endpoint: false,
             invitation: None,
+            endpoints: Vec::new(),
+            probing: Probing::Off,
         }
     }
 

@@ -85,6 +85,19 @@ pub enum Event {
         /// [`KeyChange::Refused`] or [`KeyChange::Declined`].
         how: KeyChange,
     },
+    /// None of the endpoints that are preferred to the one in use has answered. It is worth
+    /// resolving their names again.
+    #[non_exhaustive]
+    FailbackFailed {
+        /// Whose.
+        peer: Fingerprint,
+    },
+    /// Probes have found another [`PeerStatus::packet_limit`](crate::PeerStatus::packet_limit).
+    #[non_exhaustive]
+    PacketLimitChanged {
+        /// Toward whom.
+        peer: Fingerprint,
+    },
 }
 
 labels! {

@@ -31,6 +31,8 @@ pub const REKEY_TIMEOUT: Duration = seconds(5);
 pub const EARLY_RETRIES: [Duration; 3] = [seconds(1), seconds(2), seconds(4)];
 /// How long one pair of keys has to get an answer, before the next takes its turn.
 pub const NEXT_PAIR_AFTER: Duration = seconds(1);
+/// The same for an endpoint in a PQ suite, where its attempt stays answerable (RFC 8305).
+pub const NEXT_ENDPOINT_AFTER: Duration = Duration::from_millis(250);
 pub const MAX_JITTER_MILLIS: u64 = 333;
 pub const REKEY_ATTEMPT_TIME: Duration = seconds(90);
 /// When InitConf is sent again, counted from the first time.

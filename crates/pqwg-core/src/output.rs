@@ -1,46 +1,12 @@
 //! What a device asks its caller to do.
 
-use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 use std::time::Duration;
 
 use crate::device::Staged;
 use crate::time::{Moment, earliest};
 use crate::wire::MAX_DATAGRAM;
-use crate::{Ecn, Event, Fingerprint};
-
-/// The two ends of a datagram's way. Give IPv4 addresses as such, never mapped into IPv6.
-///
-/// A [`SocketAddr`] converts into a path with only the remote end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub struct Path {
-    /// The peer's address.
-    pub remote: SocketAddr,
-    /// The address that the peer dialled, from which replies should leave.
-    pub local: Option<IpAddr>,
-    /// The index of the interface on which its datagram arrived, or zero.
-    pub interface: u32,
-}
-
-impl Path {
-    /// A path to `remote`, from wherever the system chooses.
-    pub fn new(remote: SocketAddr) -> Path {
-        Path { remote, local: None, interface: 0 }
-    }
-
-    /// The same path, with its local end fixed.
-    #[must_use]
-    pub fn via(self, local: IpAddr, interface: u32) -> Path {
-        Path { local: Some(local), interface, ..self }
-    }
-}
-
-impl From<SocketAddr> for Path {
-    fn from(remote: SocketAddr) -> Path {
-        Path::new(remote)
-    }
-}
+use crate::{Ecn, Event, Fingerprint, Path};
 
 /// Datagrams for one path, back to back, within the limits of one UDP GSO send.
 #[derive(Clone, Copy, Debug)]
@@ -56,6 +22,9 @@ pub struct Transmit<'a> {
     pub segment_size: usize,
     /// For their IP headers: that of the packets inside.
     pub ecn: Ecn,
+    /// It is one datagram that tests the path's MTU. Send it with "don't fragment", whatever the
+    /// system believes about the path, or drop it.
+    pub is_mtu_probe: bool,
 }
 
 impl<'a> Transmit<'a> {
@@ -74,9 +43,14 @@ struct Span {
     bytes: Range<usize>,
     segment_size: usize,
     ecn: Ecn,
+    is_mtu_probe: bool,
 }
 
 impl Span {
+    fn new(path: Path, peer: Option<Fingerprint>, ecn: Ecn, bytes: Range<usize>) -> Span {
+        Span { path, peer, segment_size: bytes.len(), bytes, ecn, is_mtu_probe: false }
+    }
+
     fn can_take(&self, datagram: &Range<usize>) -> bool {
         let len = self.bytes.len();
         self.bytes.end == datagram.start
@@ -119,6 +93,7 @@ impl Output {
             data: &self.buffer[span.bytes.clone()],
             segment_size: span.segment_size,
             ecn: span.ecn,
+            is_mtu_probe: span.is_mtu_probe,
         })
     }
 
@@ -180,8 +155,15 @@ impl Output {
             {
                 last.bytes.end = bytes.end;
             }
-            _ => self.spans.push(Span { path, peer, segment_size: bytes.len(), bytes, ecn }),
+            _ => self.spans.push(Span::new(path, peer, ecn, bytes)),
         }
+    }
+
+    /// The same for the range that was allocated last, which stays a transmit of its own.
+    pub(crate) fn emit_mtu_probe(&mut self, path: Path, peer: Fingerprint, bytes: Range<usize>) {
+        self.allocate(1);
+        let span = Span::new(path, Some(peer), Ecn::NotEct, bytes);
+        self.spans.push(Span { is_mtu_probe: true, ..span });
     }
 
     /// Sends the datagrams of a handshake message. Each is a transmit of its own, so that a
@@ -192,13 +174,7 @@ impl Output {
             let start = self.allocate(datagram.len() + 1).start;
             let bytes = start..start + datagram.len();
             self.bytes(bytes.clone()).copy_from_slice(datagram);
-            self.spans.push(Span {
-                path,
-                peer,
-                segment_size: datagram.len(),
-                bytes,
-                ecn: Ecn::NotEct,
-            });
+            self.spans.push(Span::new(path, peer, Ecn::NotEct, bytes));
         }
     }
 

@@ -1,6 +1,6 @@
 //! A pair of transport keys. Transport is WireGuard's, and never learns the suite.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
@@ -24,6 +24,8 @@ pub struct Session {
     send_key: Key,
     receive_key: Key,
     next_counter: AtomicU64,
+    /// Read and written under its peer's lock.
+    is_left: AtomicBool,
     pub replay: Mutex<ReplayWindow>,
 }
 
@@ -44,6 +46,7 @@ impl Session {
             send_key: Key::new(&keys.send_key),
             receive_key: Key::new(&keys.receive_key),
             next_counter: AtomicU64::new(0),
+            is_left: AtomicBool::new(false),
             replay: Mutex::default(),
         }
     }
@@ -54,6 +57,15 @@ impl Session {
 
     pub fn is_alive(&self, now: Moment) -> bool {
         self.age(now) < REJECT_AFTER_TIME
+    }
+
+    /// Notes that it may belong to another host than the one that we send to now.
+    pub fn leave(&self) {
+        self.is_left.store(true, Relaxed);
+    }
+
+    pub fn is_left(&self) -> bool {
+        self.is_left.load(Relaxed)
     }
 
     pub fn is_worn(&self) -> bool {

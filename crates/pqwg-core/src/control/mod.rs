@@ -2,7 +2,7 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `parts`, `message` | the bytes |
+//! | `parts`, `message`, `probe` | the bytes |
 //! | `proof` | the inner handshake, as three functions |
 //! | `exchange` | the order of a proof's messages |
 //! | `succession` | handing over next keys |
@@ -18,6 +18,7 @@ pub mod enrolment;
 mod exchange;
 pub mod message;
 pub mod parts;
+pub mod probe;
 pub mod proof;
 mod refusal;
 pub mod succession;

@@ -31,6 +31,7 @@ pub struct Part<'a> {
 
 impl<'a> Part<'a> {
     /// `packet` may end in padding.
+    #[inline]
     pub fn parse(packet: &'a [u8]) -> Option<Part<'a>> {
         let (&[MARKER, index, high, low, ref id @ ..], rest) =
             packet.split_first_chunk::<HEADER_LEN>()?
@@ -40,6 +41,11 @@ impl<'a> Part<'a> {
         let (index, len) = (usize::from(index), usize::from(u16::from_be_bytes([high, low])));
         let left = len.checked_sub(index * CAPACITY).filter(|&left| left > 0 && len <= MAX_LEN)?;
         Some(Part { index, len, id: *id, body: rest.get(..left.min(CAPACITY))? })
+    }
+
+    /// The message, if this is its only part.
+    pub fn whole_message(&self) -> Option<&'a [u8]> {
+        (self.len <= CAPACITY).then_some(self.body)
     }
 }
 
@@ -55,8 +61,8 @@ pub struct Assembly {
 impl Assembly {
     /// Returns the message that `part` completes.
     pub fn add(&mut self, part: &Part) -> Option<Bytes> {
-        if part.len <= CAPACITY {
-            return Some(part.body.to_vec().into());
+        if let Some(message) = part.whole_message() {
+            return Some(message.to_vec().into());
         }
         if (self.id, self.message.len()) != (part.id, part.len) {
             *self = Assembly { id: part.id, message: vec![0; part.len].into(), present: 0 };

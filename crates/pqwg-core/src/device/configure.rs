@@ -10,6 +10,7 @@ use super::{Device, Tables, locked::LockedPeer};
 use crate::change::Step;
 use crate::control::enrolment::{Enrolment, Terms};
 use crate::keyring::Keyring;
+use crate::path::Endpoints;
 use crate::peer::Peer;
 use crate::{
     Change, ConfigError, Fingerprint, Now, Output, Path, PeerConfig, PeerKeys, Prefix, Suite,
@@ -64,8 +65,27 @@ impl Device {
         now: Now,
         out: &mut Output,
     ) {
+        self.set_path(peer, endpoint.into(), now, out);
+    }
+
+    /// The same with a whole path, such as the one by which the peer called before a restart. Its
+    /// firewall may let in nothing from our other addresses.
+    pub fn set_path(&self, peer: Fingerprint, path: Path, now: Now, out: &mut Output) {
         if let Some(peer) = self.find_peer(peer) {
-            self.lock(&peer, now, out).set_endpoint(endpoint);
+            self.lock(&peer, now, out).set_path(path);
+        }
+    }
+
+    /// Follows a change of the host's addresses or routes. Peers with a
+    /// [fixed endpoint](PeerConfig::has_fixed_endpoint) lose their local addresses, and the others
+    /// are still answered from the one that they dialled. Paths in use are probed again.
+    pub fn network_changed(&self, now: Now, out: &mut Output) {
+        for peer in self.tables.read().peers.values() {
+            let mut locked = self.lock(peer, now, out);
+            if locked.state.has_fixed_endpoint {
+                locked.state.forget_local_address();
+            }
+            locked.state.watch.iter_mut().for_each(|watch| watch.mtu.want(now.monotonic));
         }
     }
 
@@ -247,8 +267,10 @@ impl Edit<'_> {
                 locked.restart_handshake();
             }
         }
+        locked.set_probing(config.probing);
+        locked.set_endpoints(Endpoints(config.endpoints));
         if let Some(endpoint) = config.endpoint {
-            locked.set_endpoint(endpoint);
+            locked.set_path(endpoint.into());
         }
         locked
             .set_persistent_keepalive(config.persistent_keepalive.filter(|every| !every.is_zero()));
@@ -323,13 +345,6 @@ impl Edit<'_> {
 }
 
 impl LockedPeer<'_> {
-    fn set_endpoint(&mut self, endpoint: SocketAddr) {
-        if self.state.path.is_none_or(|path| path.remote != endpoint) {
-            (self.state.path, self.state.cookie) = (Some(Path::new(endpoint)), None);
-            self.restart_pending_handshake();
-        }
-    }
-
     pub fn restart_pending_handshake(&mut self) {
         if self.state.retries.is_retrying() {
             self.restart_handshake();

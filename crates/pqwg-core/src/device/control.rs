@@ -11,6 +11,7 @@ use super::{Device, locked::LockedPeer};
 use crate::control::enrolment::Enrolment;
 use crate::control::message::Message;
 use crate::control::parts::{self, Part};
+use crate::control::probe::Probe;
 use crate::control::proof::Handshakes;
 use crate::control::succession::{View, refusal_in};
 use crate::control::{Action, Channel, Input, Machine};
@@ -20,7 +21,7 @@ use crate::locks::Mutex;
 use crate::peer::{Peer, PeerState};
 use crate::peer_keys::PairName;
 use crate::session::Session;
-use crate::{DropCause, Event, KeyChange, Now, Output, PeerKeys, PresharedKey};
+use crate::{DropCause, Event, KeyChange, Now, Output, Path, PeerKeys, PresharedKey, Probing};
 
 /// A handshake's retries, and a pause.
 const REDIAL: Duration = Duration::from_secs(120);
@@ -44,14 +45,12 @@ impl Device {
     #[cold]
     pub(super) fn receive_control(
         &self,
-        (peer, session): (&Arc<Peer>, &Session),
+        (peer, session, path): (&Arc<Peer>, &Session, Path),
         packet: &mut [u8],
         now: Now,
         out: &mut Output,
     ) {
-        let part = Part::parse(packet).ok_or(DropCause::NotIp);
-        if let Err(cause) = part.and_then(|it| self.lock(peer, now, out).receive_part(session, &it))
-        {
+        if let Err(cause) = self.lock(peer, now, out).receive_part(session, packet, path) {
             self.counters.dropped(cause, 1);
         }
         // A welcome holds a preshared key, and the buffer is the caller's.
@@ -157,7 +156,7 @@ impl LockedPeer<'_> {
         self.state.channel.get_or_insert_default()
     }
 
-    fn can_send(&self) -> bool {
+    pub fn can_send(&self) -> bool {
         self.state.sessions.last().is_some_and(|last| last.age(self.now) < SEND_UNTIL)
     }
 
@@ -235,14 +234,25 @@ impl LockedPeer<'_> {
     }
 
     /// Only the pair in use may speak for the peer, since an earlier one may have been stolen.
-    fn receive_part(&mut self, session: &Session, part: &Part) -> Result<(), DropCause> {
+    fn receive_part(
+        &mut self,
+        session: &Session,
+        packet: &[u8],
+        path: Path,
+    ) -> Result<(), DropCause> {
+        let part = Part::parse(packet).ok_or(DropCause::NotIp)?;
         let last = self.state.sessions.last().ok_or(DropCause::UnknownSession)?;
         let is_other_guest = self.state.is_guest() && last.local_sid != session.local_sid;
         if last.pairing != session.pairing || is_other_guest {
-            return Err(DropCause::WrongKeyPair);
+            // A probe that crossed a change of keys is nobody's mistake.
+            return Probe::decode(packet).map(drop).ok_or(DropCause::WrongKeyPair);
+        }
+        self.watch_if(Probing::Reciprocal);
+        if let Some(probe) = Probe::decode(packet) {
+            return self.receive_probe(probe, packet.len(), path);
         }
         let now = self.now;
-        if let Some(message) = self.channel().receive(part, now)? {
+        if let Some(message) = self.channel().receive(&part, now)? {
             self.give_input(Input::Received(message));
         }
         Ok(())

@@ -30,7 +30,7 @@ pub(super) struct Answer {
 impl Device {
     /// Makes and sends one InitHello.
     pub(super) fn initiate(&self, peer: &Arc<Peer>, now: Now, out: &mut Output) {
-        let Some(pairing) = self.lock(peer, now, out).begin_try() else { return };
+        let Some((pairing, path)) = self.lock(peer, now, out).begin_try() else { return };
         let started = self.credentials(peer, pairing, || {}).and_then(|credentials| {
             let remote = self.remote(&credentials.key, || {})?;
             let timestamp = self.stamper.lock().next(now.wall);
@@ -47,7 +47,7 @@ impl Device {
                 if credentials.pairing_in(&mut locked.state).is_some()
                     && locked.state.retries.ends.is_some()
                 {
-                    locked.send_init_hello(initiator, hello, &credentials, &remote);
+                    locked.send_init_hello((initiator, hello), path, &credentials, &remote);
                 }
             }
             // The keys changed while this try was being made.
@@ -96,13 +96,30 @@ impl LockedPeer<'_> {
         if self.state.retries.is_retrying() || self.state.is_closed || self.state.is_guest() {
             return;
         }
-        self.state.retries.tries = 0;
-        self.state.retries.ends = Some(self.now + REKEY_ATTEMPT_TIME);
+        let retries = &mut self.state.retries;
+        retries.tries = 0;
+        retries.untried.clear();
+        retries.is_trial = false;
+        retries.ends = Some(self.now + REKEY_ATTEMPT_TIME);
         // WireGuard never sends two InitHellos within `REKEY_TIMEOUT`.
         let is_classical =
             self.state.pairings.first().is_some_and(|it| !it.suite().is_post_quantum());
         let spaced = self.state.retries.last_sent.filter(|_| is_classical);
         self.schedule_try(spaced.map_or(self.now, |last| last + REKEY_TIMEOUT));
+    }
+
+    /// Calls each endpoint that is preferred to the one in use, unless a handshake is running.
+    pub fn start_trial(&mut self) {
+        let pairing = self.state.sessions.last().map(|last| last.pairing);
+        let paths = self.preferred_paths();
+        let retries = &mut self.state.retries;
+        if retries.next == Next::Never && pairing.is_some() && !paths.is_empty() {
+            retries.is_trial = true;
+            retries.turn = (pairing, Duration::ZERO);
+            retries.untried = paths.into();
+            retries.ends = Some(self.now + REKEY_TIMEOUT);
+            self.queue_try();
+        }
     }
 
     /// Data is waiting, so the 90 seconds of retries start anew, and they leave the background.
@@ -118,7 +135,8 @@ impl LockedPeer<'_> {
     pub fn restart_handshake(&mut self) {
         let retries = &mut self.state.retries;
         retries.tries = 0;
-        if retries.next != Next::Queued {
+        retries.untried.clear();
+        if retries.next != Next::Queued || retries.is_trial {
             (retries.next, retries.last_sent, retries.gave_up) = (Next::Never, None, false);
             self.request_handshake();
         }
@@ -154,27 +172,43 @@ impl LockedPeer<'_> {
         wanted
     }
 
-    /// Sets the time of the next try. Returns the pairing for this one, if it can go ahead.
-    fn begin_try(&mut self) -> Option<PairingId> {
-        let state = &mut *self.state;
-        if state.retries.next != Next::Queued {
+    /// Sets the time of the next try. Returns the pairing and path for this one, if it can go ahead.
+    fn begin_try(&mut self) -> Option<(PairingId, Path)> {
+        if self.state.retries.next != Next::Queued {
             return None;
         }
-        let jitter = u64::from_le_bytes(*self.device.random()) % (MAX_JITTER_MILLIS + 1);
-        let (pairing, patience) = state.retries.begin_try(&state.pairings);
-        self.schedule_try(self.now + patience + Duration::from_millis(jitter));
-        match (pairing, self.state.path) {
+        let is_classical = self.state.pairings.iter().any(|it| !it.suite().is_post_quantum());
+        if self.state.retries.untried.is_empty() {
+            let round = self.state.retries.rounds(&self.state.pairings);
+            let paths = self.paths_to_try(round, is_classical);
+            let state = &mut *self.state;
+            state.retries.begin_turn(&state.pairings, paths);
+        }
+        let retries = &mut self.state.retries;
+        let ((pairing, patience), path) = (retries.turn, retries.untried.pop_front());
+        if retries.is_trial {
+            retries.ends = Some(self.now + REKEY_TIMEOUT);
+        }
+        if !retries.untried.is_empty() {
+            self.schedule_try(self.now + self.head_start(is_classical));
+        } else if retries.is_trial {
+            retries.next = Next::Never;
+        } else {
+            let jitter = u64::from_le_bytes(*self.device.random()) % (MAX_JITTER_MILLIS + 1);
+            self.schedule_try(self.now + patience + Duration::from_millis(jitter));
+        }
+        match (pairing, path) {
             (None, _) => self.report_failure(Failure::NoPrivateKey),
             (_, None) => self.report_failure(Failure::NoEndpoint),
-            _ => return pairing,
+            _ => {}
         }
-        None
+        pairing.zip(path)
     }
 
     fn send_init_hello(
         &mut self,
-        initiator: Box<Initiator>,
-        hello: InitHello,
+        (initiator, hello): (Box<Initiator>, InitHello),
+        path: Path,
         credentials: &Credentials,
         remote: &Remote,
     ) {
@@ -188,7 +222,7 @@ impl LockedPeer<'_> {
         if let Some(cookie) = self.state.fresh_cookie(self.now) {
             wire::set_mac2(&mut datagrams, &cookie);
         }
-        self.send_handshake(&datagrams);
+        self.send_handshake_by(path, &datagrams);
         self.device.counters.handshake(suite, Outcome::Initiated);
         (self.state.retries.last_sent, self.state.retries.awaits_reply) = (Some(self.now), true);
 
@@ -196,6 +230,7 @@ impl LockedPeer<'_> {
             pairing: credentials.pairing,
             suite,
             sid,
+            path,
             datagrams,
             resent_with_cookie: false,
             has_reply: [false; 2],
@@ -205,7 +240,8 @@ impl LockedPeer<'_> {
             unread: VecDeque::new(),
             initiator: Some(initiator),
         };
-        if let Some(oldest) = self.state.retries.add(attempt) {
+        let endpoints = self.state.endpoints.paths().count();
+        if let Some(oldest) = self.state.retries.add(attempt, endpoints) {
             self.device.session_index.write().remove(oldest.sid);
         }
     }
@@ -217,8 +253,8 @@ impl LockedPeer<'_> {
         part: &Part,
         path: Path,
     ) -> Result<(), DropCause> {
-        let is_from_endpoint = self.state.path.is_some_and(|ours| ours.remote == path.remote);
         let attempt = self.state.retries.attempt(sid_i).ok_or(DropCause::UnknownSession)?;
+        let is_from_endpoint = attempt.path.has_endpoint_of(path);
         if part.suite != attempt.suite {
             return Err(DropCause::WrongSuite);
         }
@@ -257,17 +293,18 @@ impl LockedPeer<'_> {
     }
 
     pub fn receive_cookie_for_attempt(&mut self, reply: &CookieReply) -> Result<(), DropCause> {
+        let has_list = self.state.endpoints.is_list();
         let attempt =
             self.state.retries.attempt(reply.receiver).ok_or(DropCause::UnknownSession)?;
         let mac1 = Macs::of_first(&attempt.datagrams).mac1();
         let cookie = attempt.cookie_key.open(reply, &mac1).ok_or(DropCause::BadHandshake)?;
-        // WireGuard keeps the cookie for its next try.
-        if attempt.suite.is_post_quantum()
+        // WireGuard keeps the cookie for its next try, but with a list that goes to another host.
+        if (attempt.suite.is_post_quantum() || has_list)
             && !std::mem::replace(&mut attempt.resent_with_cookie, true)
         {
-            let mut datagrams = attempt.datagrams.clone();
+            let (mut datagrams, path) = (attempt.datagrams.clone(), attempt.path);
             wire::set_mac2(&mut datagrams, &cookie);
-            self.send_handshake(&datagrams);
+            self.send_handshake_by(path, &datagrams);
         }
         self.state.cookie = Some((cookie, self.now));
         Ok(())
@@ -278,7 +315,7 @@ impl LockedPeer<'_> {
         // The attempt's sid passes to the session without ever being free.
         self.state.retries.attempts.retain(|attempt| attempt.sid != sid);
         self.end_retries();
-        self.heard_from(path, Hello::Resp.layout(suite).wire_len());
+        self.heard_handshake(path, Hello::Resp.layout(suite).wire_len(), true);
         self.install(Arc::new(session), suite, Some(REKEY_AFTER_TIME));
 
         if let Some(datagram) = init_conf {
@@ -308,10 +345,13 @@ impl LockedPeer<'_> {
                 self.state.retries.gave_up = true;
                 self.drop_held();
                 self.report(Event::GaveUp { peer: self.state.fingerprint() });
+            } else if self.state.retries.is_trial {
+                self.report(Event::FailbackFailed { peer: self.state.fingerprint() });
             }
             self.end_retries();
         } else if matches!(self.state.retries.next, Next::At(next) if next <= self.now) {
-            if std::mem::take(&mut self.state.retries.awaits_reply) {
+            let retries = &mut self.state.retries;
+            if retries.untried.is_empty() && std::mem::take(&mut retries.awaits_reply) {
                 if let Some(latest) = self.state.retries.attempts.last() {
                     self.device.counters.handshake(latest.suite, Outcome::TimedOut);
                 }

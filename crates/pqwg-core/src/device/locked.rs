@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::Device;
 use crate::limits::{REJECT_AFTER_TIME, UNANSWERED_TIMEOUT};
 use crate::locks::MutexGuard;
+use crate::path::Watch;
 use crate::peer::{Peer, PeerState, UnconfirmedCalls};
 use crate::session::Session;
 use crate::session_index::Slot;
@@ -59,9 +60,13 @@ impl LockedPeer<'_> {
     /// Sends the datagrams of a handshake message to the peer's endpoint.
     pub fn send_handshake(&mut self, datagrams: &[u8]) {
         if let Some(path) = self.state.path {
-            self.state.tx_bytes += datagrams.len() as u64;
-            self.out.send(path, Some(self.state.fingerprint()), datagrams);
+            self.send_handshake_by(path, datagrams);
         }
+    }
+
+    pub fn send_handshake_by(&mut self, path: Path, datagrams: &[u8]) {
+        self.state.tx_bytes += datagrams.len() as u64;
+        self.out.send(path, Some(self.state.fingerprint()), datagrams);
     }
 
     /// The caller knows nothing of guests.
@@ -84,7 +89,10 @@ impl LockedPeer<'_> {
         self.state.failure = None;
         self.state.is_silent = false;
         self.state.retries.gave_up = false;
-        if self.state.path.replace(path).is_none_or(|old| old.remote != path.remote) {
+        if let Some(watch) = &mut self.state.watch {
+            watch.liveness.note_heard(self.now);
+        }
+        if self.state.path.replace(path).is_none_or(|old| !old.has_endpoint_of(path)) {
             self.report(Event::EndpointChanged {
                 peer: self.state.fingerprint(),
                 endpoint: path.remote,
@@ -104,6 +112,7 @@ impl LockedPeer<'_> {
         self.state.timers.session_confirmed(self.now);
         self.device.counters.handshake(suite, Outcome::Completed);
         self.report(Event::Connected { peer: self.state.fingerprint() });
+        self.watch_new_session();
         self.promote(pairing);
         self.session_began(is_another_pair);
     }
@@ -137,10 +146,15 @@ impl LockedPeer<'_> {
     /// Notes that an InitHello of ours got no answer in time.
     pub fn note_timeout(&mut self) {
         // A peer that was heard lately is there, and has only missed a rekey.
-        let silence = self.state.last_heard.and_then(|at| self.clocks.wall.duration_since(at).ok());
-        self.state.is_silent = silence.is_none_or(|silence| silence >= UNANSWERED_TIMEOUT);
+        self.state.is_silent = self.is_quiet();
         self.state.unconfirmed.take_if(|calls| calls.have_stopped(self.now));
         self.report_failure(Failure::NoReply);
+    }
+
+    /// Whether it has not been heard for longer than WireGuard lets data go unanswered.
+    pub fn is_quiet(&self) -> bool {
+        let silence = self.state.last_heard.and_then(|at| self.clocks.wall.duration_since(at).ok());
+        silence.is_none_or(|silence| silence >= UNANSWERED_TIMEOUT)
     }
 
     pub fn report_failure(&mut self, reason: Failure) {
@@ -167,12 +181,13 @@ impl LockedPeer<'_> {
         sessions.insert(sessions.len() - newer, session);
     }
 
-    /// We send on the last, so no session of a pair that it has replaced may outlive it.
+    /// We send on the last, so no session of another pair or another host may outlive it.
     pub fn erase_sessions_unless(&mut self, is_kept: impl Fn(&Session) -> bool) {
         let PeerState { sessions, timers, channel, .. } = &mut *self.state;
         let ending = sessions.last().filter(|last| !is_kept(last)).map(|last| last.pairing);
         sessions.retain(|session| {
-            let stays = is_kept(session) && ending.is_none_or(|pairing| pairing == session.pairing);
+            let may_be_last = |pairing| pairing == session.pairing && !session.is_left();
+            let stays = is_kept(session) && ending.is_none_or(may_be_last);
             if !stays {
                 self.device.session_index.write().remove(session.local_sid);
             }
@@ -182,6 +197,7 @@ impl LockedPeer<'_> {
         if sessions.is_empty() {
             timers.init_conf = None;
             channel.iter_mut().for_each(|channel| channel.clear());
+            self.change_limit(Watch::rest);
         }
     }
 

@@ -8,6 +8,7 @@
 //! | `inputs` | its long-term keys, and the values that are made ahead of time |
 //! | `locked` | what both roles do to a peer |
 //! | `pairings` | which of our keys go with which of a peer's |
+//! | `endpoints`, `probes` | which endpoint is in use, and how its path is watched |
 //! | `control`, `key_updates` | control messages, and what they ask of the caller |
 //! | `drops` | the events that tell of drops |
 //! | `timeout`, `configure`, `status` | the rest of the interface |
@@ -21,6 +22,7 @@ pub mod boringtun;
 mod configure;
 mod control;
 mod drops;
+mod endpoints;
 #[cfg(any(fuzzing, test))]
 pub mod fuzzing;
 mod initiate;
@@ -29,6 +31,7 @@ mod key_updates;
 mod locked;
 mod open;
 mod pairings;
+mod probes;
 mod respond;
 mod seal;
 mod status;
@@ -94,6 +97,8 @@ pub struct Device {
     /// For the packet path, whose stack is not wiped.
     cookie_random: Mutex<Random>,
     mtu: AtomicUsize,
+    /// How many peers have a packet limit.
+    narrow_paths: AtomicUsize,
     held: HeldBudget,
     counters: AtomicCounters,
     /// Apart, so that strangers' datagrams cannot hide what happens inside the tunnel.
@@ -145,6 +150,7 @@ impl Device {
             entropy: None,
             cookie_random: Mutex::new(cookie_random),
             mtu: AtomicUsize::new(DEFAULT_MTU),
+            narrow_paths: AtomicUsize::new(0),
             held: HeldBudget::default(),
             counters: AtomicCounters::default(),
             refusals: Sampler::default(),

@@ -7,6 +7,7 @@ use arrayvec::ArrayVec;
 use pqwg_aead::{MAX_BATCH, Packet, TAG_LEN};
 
 use super::{Device, locked::LockedPeer};
+use crate::control::probe::Probe;
 use crate::handshake::Role;
 use crate::limits::REKEY_ON_RECEIVE_AFTER;
 use crate::peer::Peer;
@@ -23,6 +24,7 @@ struct Opened {
     peer: Arc<Peer>,
     name: Fingerprint,
     session: Arc<Session>,
+    path: Path,
     /// The mask of its packets that are authentic and new.
     fresh: u64,
 }
@@ -145,12 +147,12 @@ impl Device {
 
         self.counters.dropped(DropCause::BadTag, run.len() - authentic.count_ones() as usize);
         self.counters.dropped(DropCause::Replay, (authentic & !fresh).count_ones() as usize);
-        Ok(Opened { peer, name, session, fresh })
+        Ok(Opened { peer, name, session, path, fresh })
     }
 
     fn deliver_run<'d>(
         &self,
-        Opened { ref peer, name, session, fresh }: Opened,
+        Opened { ref peer, name, session, path, fresh }: Opened,
         run: &mut Run<'d>,
         now: Now,
         out: &mut Output,
@@ -160,7 +162,7 @@ impl Device {
         for Packet { data, .. } in selected(run.drain(..), fresh).filter(carries_data) {
             let len = data.len() - TAG_LEN;
             let Some(header) = ip::Header::parse(&data[..len]) else {
-                self.receive_control((peer, &session), &mut data[..len], now, out);
+                self.receive_control((peer, &session, path), &mut data[..len], now, out);
                 continue;
             };
             if last_allowed == Some(header.source) || self.owns(peer, header.source) {
@@ -187,12 +189,21 @@ impl LockedPeer<'_> {
         let (mut bytes, mut any_data) = (0, false);
         for packet in packets {
             bytes += TRANSPORT_HEADER_LEN + packet.data.len();
-            any_data |= carries_data(packet);
+            any_data = any_data || carries_data(packet) && Probe::decode(packet.data).is_none();
         }
-        self.heard_from(path, bytes);
+        if self.follows_packet(path, session) {
+            let before = self.state.path;
+            self.heard_from(path, bytes);
+            self.note_move(before, false);
+        } else {
+            self.state.rx_bytes += bytes as u64;
+        }
         self.state.timers.transport_received(session.local_sid);
         if any_data {
             self.state.timers.data_received(self.now);
+            if let Some(watch) = &mut self.state.watch {
+                watch.note_data(self.now);
+            }
         }
         let ageing = |last: &Arc<Session>| {
             last.role == Role::Initiator && last.age(self.now) >= REKEY_ON_RECEIVE_AFTER

@@ -245,16 +245,19 @@ impl LockedPeer<'_> {
         sid_r: Sid,
         mut resp_hello: Vec<u8>,
     ) {
+        let is_followed = self.follows_call(path, pairing);
         let Some(pairing) = self.state.pairing(pairing) else { return };
         pairing.last_timestamp = timestamp;
         if let Some(earlier) = pairing.answered.replace(sid_r).filter(|&earlier| earlier != sid_r) {
             self.device.session_index.write().remove_answered(earlier, self.peer);
         }
-        self.heard_from(path, Hello::Init.layout(Suite::WireGuard).wire_len());
+        if is_followed {
+            self.heard_handshake(path, Hello::Init.layout(Suite::WireGuard).wire_len(), false);
+        }
         if let Some(cookie) = self.state.fresh_cookie(self.now) {
             wire::set_mac2(&mut resp_hello, &cookie);
         }
-        self.send_handshake(&resp_hello);
+        self.send_handshake_by(path, &resp_hello);
     }
 
     pub fn receive_cookie_for_answer(
@@ -301,7 +304,27 @@ impl LockedPeer<'_> {
             self.state.rx_bytes += Hello::Init.layout(suite).wire_len() as u64;
             self.state.tx_bytes += Hello::Resp.layout(suite).wire_len() as u64;
         }
-        self.heard_from(path, 0);
+        if self.follows_call(path, answered.pairing) {
+            self.heard_handshake(path, 0, false);
+            self.take_call(answered, session.clone());
+        } else {
+            session.leave();
+            self.add_session(session.clone(), 1);
+            self.state.unconfirmed = None;
+            self.device.counters.handshake(suite, Outcome::Completed);
+        }
+        // Those that were answered at once may be more than its rate, and are not given back.
+        let is_within_rate = PER_PEER.allows(self.state.handshake_bucket, self.now);
+        PER_PEER.charge(&mut self.state.handshake_bucket, self.now);
+        if is_within_rate && self.device.admission.lock().refund(answered.bill, self.now) {
+            self.out.request_handshake();
+        }
+        Ok(session)
+    }
+
+    /// Sends on the session of a call that was confirmed.
+    fn take_call(&mut self, answered: &Answered, session: Arc<Session>) {
+        let suite = answered.suite;
 
         let crossed = self.state.sessions.last().is_some_and(|last| {
             last.role == Role::Initiator && last.born.abs_diff(session.born) < REKEY_TIMEOUT
@@ -309,11 +332,7 @@ impl LockedPeer<'_> {
         // Plain WireGuard's responder leaves rekeying to the initiator, but a crossing can leave
         // a pair with no initiator.
         let rekey_after = RESPONDER_REKEYS_AFTER[usize::from(answered.our_id_is_greater)];
-        self.install(
-            session.clone(),
-            suite,
-            (crossed || suite.is_post_quantum()).then_some(rekey_after),
-        );
+        self.install(session, suite, (crossed || suite.is_post_quantum()).then_some(rekey_after));
         // Keepalives that stayed in step would make every rekey cross again.
         if crossed && !answered.our_id_is_greater {
             let early = self.state.persistent_keepalive.map(|interval| self.now + interval / 2);
@@ -323,12 +342,5 @@ impl LockedPeer<'_> {
         // Our own attempts stay answerable, but no more are needed.
         (self.state.retries.next, self.state.retries.awaits_reply) = (Next::Never, false);
         self.send_held();
-        // Those that were answered at once may be more than its rate, and are not given back.
-        let is_within_rate = PER_PEER.allows(self.state.handshake_bucket, self.now);
-        PER_PEER.charge(&mut self.state.handshake_bucket, self.now);
-        if is_within_rate && self.device.admission.lock().refund(answered.bill, self.now) {
-            self.out.request_handshake();
-        }
-        Ok(session)
     }
 }

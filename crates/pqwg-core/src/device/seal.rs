@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Device, locked::LockedPeer};
+use crate::control::probe::Probe;
 use crate::limits::SEND_UNTIL;
 use crate::peer::Peer;
 use crate::session::{Session, padded_len};
@@ -171,16 +172,28 @@ impl Permit {
 impl LockedPeer<'_> {
     /// Books a run as sent, or gives `None` if it is empty or no session can carry it.
     fn permit(&mut self, run: &[Staged]) -> Option<Permit> {
-        let (first, path) = (run.first()?, self.state.path?);
+        let is_data = run.first()?.packet_len > 0;
+        let permit = self.permit_without_data(run)?;
+        if is_data {
+            self.state.timers.data_sent(self.now);
+            if let Some(watch) = &mut self.state.watch {
+                watch.note_data(self.now);
+                let longest = run.iter().map(|one| one.datagram.len()).max();
+                watch.mtu.note_sent(longest.unwrap_or(0), self.now);
+            }
+        }
+        Some(permit)
+    }
+
+    /// The same for what counts as a keepalive, and so is owed none.
+    fn permit_without_data(&mut self, run: &[Staged]) -> Option<Permit> {
+        let path = self.state.path?;
         let session =
             self.state.sessions.last().filter(|last| last.age(self.now) < SEND_UNTIL)?.clone();
         let first_counter = session.reserve(run.len())?;
 
         self.state.tx_bytes += run.iter().map(|one| one.datagram.len() as u64).sum::<u64>();
         self.anything_sent();
-        if first.packet_len > 0 {
-            self.state.timers.data_sent(self.now);
-        }
         if session.is_worn()
             || self.state.rekey_after.is_some_and(|age| session.age(self.now) >= age)
         {
@@ -224,6 +237,21 @@ impl LockedPeer<'_> {
             Some(permit) => permit.seal(&run, self.out),
             None => run.iter().for_each(|one| self.out.bytes(one.datagram.clone()).fill(0)),
         }
+    }
+
+    /// With a `length`, its datagram has exactly that, and tests the path's MTU.
+    pub fn send_probe(&mut self, probe: Probe, length: Option<usize>) {
+        let mut packet = probe.encode();
+        let padded = length.map_or(packet.len().next_multiple_of(16), |it| it - TRANSPORT_OVERHEAD);
+        packet.resize(padded, 0);
+        let run = [Staged::new(padded, 0, self.out, |slot| slot.copy_from_slice(&packet))];
+        let Some(permit) = self.permit_without_data(&run) else { return };
+        if length.is_none() {
+            return permit.seal(&run, self.out);
+        }
+        let [Staged { datagram, .. }] = run;
+        permit.session.seal(permit.first_counter, [self.out.bytes(datagram.clone())].into_iter());
+        self.out.emit_mtu_probe(permit.path, permit.peer, datagram);
     }
 
     fn stage(&mut self, packets: impl IntoIterator<Item: AsRef<[u8]>>) -> Vec<Staged> {

@@ -2,11 +2,13 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use super::{Device, Tables};
 use crate::peer::Peer;
-use crate::{Counters, Failure, Fingerprint, KeyChange, Now, PeerConfig, PrivateKey};
+use crate::{
+    Counters, Failure, Fingerprint, KeyChange, Now, Path, PeerConfig, PrivateKey, Protocol,
+};
 
 /// One peer at one moment.
 #[derive(Clone, Debug)]
@@ -35,6 +37,15 @@ pub struct PeerStatus {
     pub own_key_in_use: Option<Fingerprint>,
     /// How a change of keys stands, if one is wanted or was refused.
     pub key_change: Option<KeyChange>,
+    /// The way by which we send to it.
+    pub path: Option<Path>,
+    /// The time that its answers to probes take, smoothed.
+    pub round_trip: Option<Duration>,
+    /// The longest UDP datagram that probes have got through to it, with its IP header. No more is
+    /// tried than the tunnel's MTU needs.
+    pub path_mtu: Option<usize>,
+    /// The longest IP packet that fits into that, if it is less than the tunnel's MTU.
+    pub packet_limit: Option<usize>,
 }
 
 /// An InitHello in a peer's name.
@@ -107,7 +118,12 @@ impl Tables {
                 .collect(),
             persistent_keepalive: state.persistent_keepalive,
             disabled: state.disabled,
+            endpoints: state.endpoints.0.clone(),
+            probing: state.probing,
         };
+        let watch = state.watch.as_deref();
+        let udp = state.path.filter(|path| path.protocol == Protocol::Udp);
+        let headers = udp.map(|path| if path.remote.is_ipv4() { 20 + 8 } else { 40 + 8 });
         let connected = state.is_connected(now.monotonic);
         let calls_in_vain = state.unconfirmed.as_ref().is_some_and(|calls| {
             // Calls that have stopped, from a peer that goes on talking, were not that peer's.
@@ -135,6 +151,10 @@ impl Tables {
             unconfirmed_call: state.unconfirmed.as_ref().map(|calls| calls.latest()),
             own_key_in_use: own_key.filter(|_| state.last_handshake.is_some()),
             key_change: state.key_change(now),
+            path: state.path,
+            round_trip: watch.and_then(|watch| watch.round_trip),
+            path_mtu: watch.and_then(|watch| Some(watch.mtu.limit?.datagram + headers?)),
+            packet_limit: watch.and_then(|watch| watch.packet_limit()),
         })
     }
 }

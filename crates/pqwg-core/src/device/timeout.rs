@@ -76,11 +76,13 @@ impl LockedPeer<'_> {
             self.state.forget_local_address();
             self.request_handshake();
         }
-        if fires(&mut self.state.timers.keepalive)
-            | fires(&mut self.state.timers.persistent_keepalive)
-        {
+        let owes_keepalive = fires(&mut self.state.timers.keepalive);
+        if fires(&mut self.state.timers.persistent_keepalive) {
+            self.keep_alive();
+        } else if owes_keepalive {
             self.send_keepalive();
         }
+        self.run_watch_timers();
     }
 
     fn resend_init_conf(&mut self) {

@@ -21,11 +21,14 @@ use crate::control::enrolment::Enrolment;
 use crate::keyring::Keyring;
 use crate::limits::COOKIE_LIFETIME;
 use crate::locks::Mutex;
+use crate::path::{Endpoints, Watch};
 use crate::peer_keys::PairName;
 use crate::session::Session;
 use crate::time::{Moment, Timestamp, earliest};
 use crate::wire::Cookie;
-use crate::{Failure, Fingerprint, Invitation, Path, PeerKeys, Prefix, PresharedKey};
+use crate::{
+    Failure, Fingerprint, Invitation, Path, PeerKeys, Prefix, PresharedKey, Probing, Protocol,
+};
 
 pub struct Peer {
     /// Numbers peers in the order in which they were added.
@@ -46,6 +49,8 @@ pub struct PeerState {
     pub persistent_keepalive: Option<Duration>,
     pub disabled: bool,
     pub has_fixed_endpoint: bool,
+    pub endpoints: Endpoints,
+    pub probing: Probing,
     pub enrolment: Option<Arc<Enrolment>>,
     /// It is disabled, or has yet to get its key, so no handshake with it can go ahead.
     pub is_closed: bool,
@@ -66,6 +71,10 @@ pub struct PeerState {
     pub channel: Option<Box<Channel>>,
 
     pub path: Option<Path>,
+    /// `None` until we probe it.
+    pub watch: Option<Box<Watch>>,
+    /// Counts the probes that we answered.
+    pub probe_bucket: Moment,
     pub cookie: Option<(Cookie, Moment)>,
     pub retries: Retries,
     /// Counts the handshakes that it started and confirmed.
@@ -127,7 +136,8 @@ impl PeerState {
     }
 
     pub fn deadline(&self) -> Option<Moment> {
-        earliest([self.timers.deadline(), self.retries.deadline()])
+        let watch = self.watch.as_ref().and_then(|watch| watch.deadline(&self.endpoints));
+        earliest([self.timers.deadline(), self.retries.deadline(), watch])
     }
 
     pub fn is_connected(&self, now: Moment) -> bool {
@@ -140,7 +150,10 @@ impl PeerState {
             .map(|(cookie, _)| cookie)
     }
 
+    /// A connection can't change its address.
     pub fn forget_local_address(&mut self) {
-        self.path = self.path.map(|path| Path::new(path.remote));
+        if let Some(path) = self.path.as_mut().filter(|path| path.protocol == Protocol::Udp) {
+            *path = Path::new(path.remote);
+        }
     }
 }

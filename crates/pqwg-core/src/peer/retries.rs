@@ -26,6 +26,8 @@ pub struct Attempt {
     pub pairing: PairingId,
     pub suite: Suite,
     pub sid: Sid,
+    /// Where it was sent.
+    pub path: Path,
     /// Kept, because a cookie reply asks for them again.
     pub datagrams: Vec<u8>,
     pub resent_with_cookie: bool,
@@ -74,7 +76,14 @@ pub struct Retries {
     pub next: Next,
     /// When the attempts are erased. `None` if no handshake is in progress.
     pub ends: Option<Moment>,
+    /// Counts the turns of pairings. In each, one InitHello goes to each path that is tried.
     pub tries: usize,
+    /// The pairing whose turn it is, and how long that waits after its last InitHello.
+    pub turn: (Option<PairingId>, Duration),
+    /// The paths that are left in this turn.
+    pub untried: VecDeque<Path>,
+    /// These attempts only look for a better endpoint, once. The link does not depend on them.
+    pub is_trial: bool,
     /// The latest try sent an InitHello.
     pub awaits_reply: bool,
     /// Oldest first.
@@ -89,7 +98,7 @@ pub struct Retries {
 
 impl Retries {
     pub fn is_retrying(&self) -> bool {
-        self.next != Next::Never
+        self.next != Next::Never && !self.is_trial
     }
 
     pub fn attempt(&mut self, sid: Sid) -> Option<&mut Attempt> {
@@ -97,8 +106,8 @@ impl Retries {
     }
 
     /// Returns the attempt of the same pairing that `attempt` pushes out.
-    pub fn add(&mut self, attempt: Attempt) -> Option<Attempt> {
-        let answerable = if attempt.suite.is_post_quantum() { 4 } else { 1 };
+    pub fn add(&mut self, attempt: Attempt, endpoints: usize) -> Option<Attempt> {
+        let answerable = if attempt.suite.is_post_quantum() { 4 * endpoints.max(1) } else { 1 };
         let is_alike = |other: &Attempt| other.pairing == attempt.pairing;
         let is_full = self.attempts.iter().filter(|other| is_alike(other)).count() >= answerable;
         let oldest = self.attempts.iter().position(is_alike).filter(|_| is_full);
@@ -107,10 +116,14 @@ impl Retries {
         oldest
     }
 
-    /// Counts a try. Returns whose turn it is, and how long it waits for its answer, before jitter.
-    pub fn begin_try(&mut self, pairings: &[Pairing]) -> (Option<PairingId>, Duration) {
-        let count = pairings.len().max(1);
-        let (round, pairing) = (self.tries / count, pairings.get(self.tries % count));
+    /// How often every pairing has had its turn.
+    pub fn rounds(&self, pairings: &[Pairing]) -> usize {
+        self.tries / pairings.len().max(1)
+    }
+
+    pub fn begin_turn(&mut self, pairings: &[Pairing], paths: Vec<Path>) {
+        let (round, pairing) =
+            (self.rounds(pairings), pairings.get(self.tries % pairings.len().max(1)));
         self.tries += 1;
         let is_early = pairings.iter().all(|pairing| pairing.suite().is_post_quantum());
         let patience = match EARLY_RETRIES.get(round) {
@@ -118,10 +131,11 @@ impl Retries {
             Some(&early) if is_early && pairing.is_some() => early,
             _ => REKEY_TIMEOUT,
         };
-        (pairing.map(|pairing| pairing.id), patience)
+        self.turn = (pairing.map(|pairing| pairing.id), patience);
+        self.untried = paths.into();
     }
 
-    /// Whether the latest try ended a round of turns.
+    /// Whether the latest turn ends a round.
     pub fn has_tried_all(&self, pairings: &[Pairing]) -> bool {
         self.tries.is_multiple_of(pairings.len().max(1))
     }
@@ -133,6 +147,8 @@ impl Retries {
     /// Ends the retries, and returns their attempts.
     pub fn end(&mut self) -> Vec<Attempt> {
         (self.next, self.ends, self.awaits_reply) = (Next::Never, None, false);
+        self.untried = VecDeque::new();
+        self.is_trial = false;
         std::mem::take(&mut self.attempts)
     }
 

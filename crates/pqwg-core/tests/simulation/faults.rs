@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pqwg_core::{PresharedKey, Suite};
+use pqwg_core::{PresharedKey, Probing, Suite};
 
 use crate::wire::{Datagram, Weather};
 use crate::world::{Task, World};
@@ -19,9 +19,10 @@ pub struct Target {
 type Fault = fn(&mut World, Target);
 
 /// Each with its weight.
-pub const FAULTS: [(&str, usize, Fault); 14] = [
+pub const FAULTS: [(&str, usize, Fault); 15] = [
     ("weather", 12, World::change_weather),
     ("partition", 6, World::partition),
+    ("narrowing", 3, World::narrow),
     ("restart", 5, World::restart),
     ("clock step", 5, World::step_clock),
     ("suspend", 4, World::suspend),
@@ -58,6 +59,15 @@ impl World {
         if self.dice.percent(60) {
             self.cut_until[other][node] = until;
         }
+    }
+
+    /// Every handshake still fits.
+    pub fn narrow(&mut self, Target { node, other, .. }: Target) {
+        self.limits[node][other] = 1232 + self.dice.below(300);
+    }
+
+    pub fn any_probing(&mut self) -> Probing {
+        self.dice.pick(&[Probing::Off, Probing::Reciprocal, Probing::On])
     }
 
     pub fn boot(&mut self, node: usize) {

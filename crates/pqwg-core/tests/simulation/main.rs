@@ -3,6 +3,7 @@
 //! `PQWG_SEEDS=0..100000` runs more seeds, and `PQWG_SEEDS=17` runs one and prints its faults.
 //! `mutants.sh` breaks rules of the protocol on purpose, and expects the simulator to notice.
 
+mod failover;
 mod faults;
 mod hostile;
 mod monitor;
@@ -39,6 +40,11 @@ fn the_invariants_hold_through_every_fault() {
 #[test]
 fn keys_change_through_every_fault() {
     simulate(rotation::run, seeds(0..40), rotation::EFFECTS);
+}
+
+#[test]
+fn a_client_keeps_to_the_best_hub_that_works() {
+    simulate(failover::run, seeds(0..60), failover::EFFECTS);
 }
 
 fn simulate(

@@ -115,7 +115,7 @@ impl Monitor {
     /// `packet` came out of a datagram for `sid`. Returns whether it came in order.
     pub fn delivered(
         &mut self,
-        node: usize,
+        [node, stands_for]: [usize; 2],
         peer: Option<&Known>,
         sid: Sid,
         packet: &[u8],
@@ -126,10 +126,10 @@ impl Monitor {
         assert!(packet == self.bytes_of(number), "a packet was altered");
         let sent = &mut self.packets[number];
         let is_its_own = peer.is_some_and(|peer| [sent.from, sent.claims] == [peer.node; 2]);
-        assert!(is_its_own && sent.to == node, "a packet was delivered as the wrong peer's");
+        assert!(is_its_own && sent.to == stands_for, "a packet was delivered as the wrong peer's");
         assert!(!std::mem::replace(&mut sent.delivered, true), "a packet was delivered twice");
 
-        let progress = self.progress.entry((sent.from, node)).or_default();
+        let progress = self.progress.entry((sent.from, stands_for)).or_default();
         let in_order = number >= progress.newest;
         if in_order {
             *progress = Progress { newest: number, sent_at: sent.at };

@@ -77,6 +77,7 @@ impl World {
                 let mut peer = PeerConfig::new(self.stored[other].keys[0].public_key());
                 peer.allowed_ips.push(inner_address(other).into());
                 (peer.preshared_key, peer.has_fixed_endpoint) = (psk.clone(), true);
+                peer.probing = self.any_probing();
                 self.stored[node].peers.push(peer);
             }
             self.links.push(Link {
@@ -86,6 +87,7 @@ impl World {
                 keepalives: [None; 2],
                 both_named: true,
                 enabled: true,
+                probing: Default::default(),
             });
         }
         (0..NODES).for_each(|node| self.boot(node));

@@ -69,6 +69,7 @@ impl World {
             keepalives: [self.any_keepalive(), self.any_keepalive()],
             both_named: self.dice.percent(70),
             enabled: true,
+            probing: [self.any_probing(), self.any_probing()],
         };
         self.links.push(link);
     }
@@ -89,6 +90,7 @@ impl World {
     /// Nothing is restarted or told to reconnect: the devices must find each other unaided.
     fn check_that_traffic_resumes(&mut self) {
         self.weather = Weather::default();
+        self.limits = [[usize::MAX; MAX_NODES]; MAX_NODES];
         self.links.iter_mut().for_each(|link| link.enabled = true);
         (0..self.nodes.len()).for_each(|node| self.reload(node));
 
@@ -119,12 +121,12 @@ impl World {
             assert_eq!(self.nodes[node].deadline, None, "an idle device still has a timer");
             self.act(node, |device, _, _| while device.prepare() {});
             let Node { heap, ref keys, .. } = self.nodes[node];
-            // A spare ephemeral key in each suite. For each peer, its cached KEM key if it has one,
-            // and for McEliece a spare ciphertext.
+            // A spare ephemeral key in each suite. For each peer, what probes have found, its
+            // cached KEM key if it has one, and for McEliece a spare ciphertext.
             let peers = self.links.iter().filter(|link| link.ends.contains(&node));
             let cached = peers.map(|link| match link.suite.public_key_len() {
-                32 => 0,
-                _ => 3 + i64::from(link.suite.uses_mceliece()),
+                32 => 1,
+                _ => 4 + i64::from(link.suite.uses_mceliece()),
             });
             let spares = 4 * keys.len() as i64 + cached.sum::<i64>();
             self.boot(node);

@@ -36,6 +36,9 @@ impl World {
         let mut datagram = Datagram { from: self.nodes[sender].address, bytes, is_damaged: false };
         self.disturb_dagger(peer, &mut datagram.bytes);
         let Some(receiver) = self.nodes.iter().position(|node| node.address == to) else { return };
+        if datagram.bytes.len() > self.limits[sender][receiver] {
+            return self.count("too long");
+        }
         if self.time < self.cut_until[sender][receiver] || self.dice.percent(self.weather.loss) {
             return self.count("lost");
         }

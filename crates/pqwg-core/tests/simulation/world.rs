@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use pqwg_core::{Change, Device, DropCause, Event, Failure, Now, Output, Path};
-use pqwg_core::{PeerConfig, PresharedKey, Suite};
+use pqwg_core::{PeerConfig, PresharedKey, Probing, Suite};
 
 use crate::monitor::Monitor;
 use crate::node::{Known, Node, inner_address};
@@ -29,6 +29,7 @@ pub struct Link {
     /// Whether the second knows the first's name too.
     pub both_named: bool,
     pub enabled: bool,
+    pub probing: [Probing; 2],
 }
 
 pub enum Task {
@@ -54,6 +55,10 @@ pub struct World {
     pub weather: Weather,
     /// By sender and receiver.
     pub cut_until: [[Duration; MAX_NODES]; MAX_NODES],
+    /// The longest datagram that gets through, likewise.
+    pub limits: [[usize; MAX_NODES]; MAX_NODES],
+    /// The node whose keys, peers and inner address each has. Hubs may share them.
+    pub stands_for: [usize; MAX_NODES],
     /// The InitHellos of the Dagger suites, and their recipients.
     pub dagger_init_hellos: HashMap<Sid, (Known, Vec<u8>)>,
     pub monitor: Monitor,
@@ -74,6 +79,8 @@ impl World {
             failed_writes: 0,
             weather: Weather::default(),
             cut_until: Default::default(),
+            limits: [[usize::MAX; MAX_NODES]; MAX_NODES],
+            stands_for: std::array::from_fn(|node| node),
             dagger_init_hellos: HashMap::new(),
             monitor: Monitor::default(),
             counts: Counts::new(),
@@ -108,6 +115,11 @@ impl World {
                 // On waking, packets may come before the timers that should have run.
                 Some(left) => {
                     let delay = left + self.dice.time(&[2]);
+                    // Minutes of InitHellos then come at once, and each part may open a slot.
+                    if let Task::Receive(batch) = &task {
+                        let parts = batch.iter().filter(|datagram| datagram.bytes[0] == 5);
+                        self.nodes[node].allowance += parts.count() as i64 * (4 << 10);
+                    }
                     self.after(delay, node, task);
                 }
                 None => self.perform(node, task),
@@ -146,8 +158,9 @@ impl World {
 
     /// Sends packets from one node to another, with the source address of a third.
     pub fn send(&mut self, nodes: [usize; 3], count: usize, len: usize) {
+        let named = nodes.map(|node| self.stands_for[node]);
         let packets: Vec<_> =
-            (0..count).map(|_| self.monitor.packet(nodes, len, self.time)).collect();
+            (0..count).map(|_| self.monitor.packet(named, len, self.time)).collect();
         self.act(nodes[0], |device, now, out| {
             device.seal(packets.iter().map(Vec::as_slice), now, out)
         });
@@ -181,7 +194,13 @@ impl World {
             };
             let packet = &datagram[16..][..place.end.addr() - place.start.addr()];
             let peer = self.nodes[node].peers.get(&peer).cloned();
-            if !self.monitor.delivered(node, peer.as_ref(), receiver, packet, self.time) {
+            if !self.monitor.delivered(
+                [node, self.stands_for[node]],
+                peer.as_ref(),
+                receiver,
+                packet,
+                self.time,
+            ) {
                 self.count("delivered out of order");
             }
             peer.into_iter().for_each(|peer| self.count(peer.suite.name()));
@@ -221,6 +240,7 @@ impl World {
             Event::Connected { .. } => self.count("handshake confirmed"),
             Event::EndpointChanged { .. } => self.count("endpoint changed"),
             Event::KeyUpdateWaiting { .. } => self.save_keys_soon(node),
+            Event::PacketLimitChanged { .. } => self.count("packet limit changed"),
             Event::GaveUp { .. } => self.count("gave up"),
             // The daemon looks the peer's name up again.
             Event::HandshakeFailed { peer, reason: Failure::NoReply, .. } => {
@@ -232,8 +252,10 @@ impl World {
         }
     }
 
+    /// Hubs that share a key are listed by their addresses.
     fn look_up(&self, peer: &Known) -> Option<SocketAddr> {
-        peer.has_name.then(|| self.nodes[peer.node].address)
+        let is_alone = self.stands_for.iter().filter(|&&it| it == peer.node).count() == 1;
+        (peer.has_name && is_alone).then(|| self.nodes[peer.node].address)
     }
 
     /// Applies the whole configuration that the node should now have.
@@ -245,7 +267,9 @@ impl World {
         let keys = self.nodes[node].keys.iter().map(|(&suite, &number)| key(suite, number));
         let mut change = keys.fold(Change::new(), Change::set_private_key);
         for link in self.links.iter().filter(|link| link.enabled) {
-            let Some(end) = link.ends.iter().position(|&end| end == node) else { continue };
+            let Some(end) = link.ends.iter().position(|&end| end == self.stands_for[node]) else {
+                continue;
+            };
             let (suite, other) = (link.suite, link.ends[1 - end]);
             let keys = [node, other].map(|node| self.nodes[node].keys[&suite]);
             let public = key(suite, keys[1]).public_key();
@@ -261,7 +285,10 @@ impl World {
             };
             let mut config = PeerConfig::new(public.clone());
             config.allowed_ips.push(inner_address(other).into());
-            config.endpoint = self.look_up(&known).filter(|_| before.is_none());
+            let hubs = (0..self.nodes.len()).filter(|&hub| self.stands_for[hub] == other);
+            let addresses = hubs.filter(|_| known.has_name).map(|hub| self.nodes[hub].address);
+            config.endpoints = addresses.map(|address| vec![address.into()]).collect();
+            config.probing = link.probing[end];
             (config.preshared_key, config.persistent_keepalive) =
                 (link.psk.clone(), link.keepalives[end]);
             change = change.set_peer(config);

@@ -4,6 +4,7 @@ use proptest::prelude::*;
 
 use crate::control::message::Message;
 use crate::control::parts::{Assembly, Part, split};
+use crate::control::probe::Probe;
 use crate::tests::network::key;
 use crate::{ClientSettings, PresharedKey, Refusal, Suite};
 
@@ -84,5 +85,15 @@ proptest! {
                 prop_assert_eq!(&*message, &vec![5; len.into()]);
             }
         }
+    }
+}
+
+#[test]
+fn probes_have_the_bytes_of_the_specification() {
+    let request = (Probe::Request { serial: 7 }, "01000005b4de8b250a00000007");
+    let answer = (Probe::Echo { serial: 7, length: 1452 }, "010000074cd609f80b0000000705ac");
+    for (probe, bytes) in [request, answer] {
+        assert_eq!(hex::encode(probe.encode()), bytes);
+        assert_eq!(Probe::decode(&[probe.encode(), vec![0; 1400]].concat()), Some(probe));
     }
 }

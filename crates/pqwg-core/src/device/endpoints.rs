@@ -1,0 +1,163 @@
+//! Which of a peer's endpoints is in use: what may move it, and where handshakes go.
+//!
+//! Hubs that share a key are one peer to us, but share no sessions. So where we probe a peer that
+//! has configured endpoints, the endpoint must stay with the session that we send on.
+
+use std::cmp::Ordering;
+use std::time::Duration;
+
+use super::locked::LockedPeer;
+use crate::limits::{NEXT_ENDPOINT_AFTER, NEXT_PAIR_AFTER};
+use crate::path::{Endpoints, Failback};
+use crate::peer::PairingId;
+use crate::session::Session;
+use crate::time::Moment;
+use crate::{Path, Probing};
+
+impl LockedPeer<'_> {
+    pub fn set_path(&mut self, path: Path) {
+        let before = self.state.path;
+        if before.is_none_or(|before| !before.has_endpoint_of(path)) {
+            self.state.cookie = None;
+        } else if path.local.is_none() {
+            return;
+        }
+        self.state.path = Some(path);
+        self.restart_pending_handshake();
+        self.note_move(before, false);
+    }
+
+    /// A link that works leaves an endpoint that was taken off the list only once another answers.
+    pub fn set_endpoints(&mut self, endpoints: Endpoints) {
+        if self.state.endpoints == endpoints {
+            return;
+        }
+        self.state.endpoints = endpoints;
+        let is_listed = self.state.path.is_some_and(|path| self.state.endpoints.contains(path));
+        let may_stay = is_listed || self.chooses_endpoint() && self.state.is_connected(self.now);
+        let first = self.state.endpoints.paths().next();
+        match first.filter(|_| !may_stay) {
+            Some(first) => self.set_path(first),
+            None => self.restart_pending_handshake(),
+        }
+        self.plan_trials(|failback, now| failback.displaced(now));
+    }
+
+    fn chooses_endpoint(&self) -> bool {
+        let is_probed = self.state.watch.is_some() || self.state.probing == Probing::On;
+        is_probed && !self.state.endpoints.is_empty()
+    }
+
+    /// Whether `path` leads elsewhere than the one in use, and ranks below it.
+    fn is_worse(&self, path: Path) -> bool {
+        let endpoints = &self.state.endpoints;
+        self.state.path.is_some_and(|in_use| endpoints.rank(path) > endpoints.rank(in_use))
+    }
+
+    pub fn is_in_use(&self, path: Path) -> bool {
+        self.state.path.is_some_and(|in_use| in_use.has_endpoint_of(path))
+    }
+
+    fn was_heard_lately(&self) -> bool {
+        self.state.watch.as_ref().is_some_and(|it| it.liveness.was_heard_lately(self.now))
+    }
+
+    /// Whether a packet that came by `path` makes that the endpoint. A peer roams as in WireGuard,
+    /// but late packets don't take us back to an endpoint that we have left.
+    pub fn follows_packet(&self, path: Path, session: &Session) -> bool {
+        if self.is_in_use(path) || !self.chooses_endpoint() {
+            return true;
+        }
+        !(session.is_left() || self.state.endpoints.contains(path) && self.is_worse(path))
+    }
+
+    /// The same for a handshake that the peer began. A hub that we have left calls us when its
+    /// data goes unanswered, and must not win us back from a better one that works.
+    pub fn follows_call(&self, path: Path, pairing: PairingId) -> bool {
+        let has_its_pair = self.state.sessions.last().is_some_and(|last| last.pairing == pairing);
+        // The same host at a port that nobody has named has restarted.
+        let is_same_host = self.state.path.is_some_and(|it| it.remote.ip() == path.remote.ip());
+        is_same_host && !self.state.endpoints.contains(path)
+            || !(has_its_pair && self.is_worse(path) && self.was_heard_lately())
+    }
+
+    /// A handshake came by `path`, which becomes the endpoint.
+    pub fn heard_handshake(&mut self, path: Path, bytes: usize, is_ours: bool) {
+        self.watch_if(Probing::On);
+        let before = self.state.path;
+        let was_lost = self.state.watch.as_ref().is_some_and(|it| it.liveness.is_lost());
+        if was_lost || !self.is_in_use(path) {
+            self.state.sessions.iter().for_each(|session| session.leave());
+        }
+        self.heard_from(path, bytes);
+        self.note_move(before, is_ours);
+    }
+
+    /// Follows up on a new path. `by_our_handshake` means that those before it did not answer.
+    pub fn note_move(&mut self, before: Option<Path>, by_our_handshake: bool) {
+        let Some((before, path)) = before.zip(self.state.path) else { return };
+        let Some(watch) = self.state.watch.as_mut().filter(|_| !before.has_endpoint_of(path))
+        else {
+            return;
+        };
+        watch.start_afresh(self.now);
+        let endpoints = &self.state.endpoints;
+        let (from, to) = (endpoints.rank(before), endpoints.rank(path));
+        self.plan_trials(|failback, now| match to.cmp(&from) {
+            Ordering::Less => failback.returned(now),
+            Ordering::Equal => {}
+            Ordering::Greater if by_our_handshake => failback.failed_over(now),
+            Ordering::Greater => failback.displaced(now),
+        });
+    }
+
+    /// Makes a `change` to their schedule, and has trials due exactly if there is anything to try.
+    pub fn plan_trials(&mut self, change: impl FnOnce(&mut Failback, Moment)) {
+        let has_preferred = !self.preferred_paths().is_empty();
+        let Some(watch) = &mut self.state.watch else { return };
+        change(&mut watch.failback, self.now);
+        if !has_preferred {
+            watch.failback.next_trial = None;
+        } else if watch.failback.next_trial.is_none() {
+            watch.failback.displaced(self.now);
+        }
+    }
+
+    pub fn preferred_paths(&self) -> Vec<Path> {
+        self.state.path.map_or_else(Vec::new, |path| self.state.endpoints.preferred_to(path))
+    }
+
+    /// Where one pair of keys is tried in this `round` of a handshake, in order.
+    pub fn paths_to_try(&self, round: usize, is_classical: bool) -> Vec<Path> {
+        let state = &*self.state;
+        let is_chosen = self.chooses_endpoint();
+        let works =
+            if is_chosen { round == 0 && self.was_heard_lately() } else { !self.is_quiet() };
+        if works && state.watch.as_ref().is_none_or(|watch| !watch.liveness.is_lost()) {
+            return Vec::from_iter(state.path);
+        }
+        // With no session to keep, the list starts from the top.
+        let is_free = is_chosen && !state.is_connected(self.now);
+        let is_fallback = |path| state.endpoints.contains(path) && state.endpoints.rank(path) > 0;
+        let first = state.path.filter(|&path| !(is_free && is_fallback(path)));
+        let mut paths = state.endpoints.starting_with(first);
+        // In `wireguard` only the last InitHello stays answerable, so each gets to be the last.
+        if (is_classical || !is_chosen) && !paths.is_empty() {
+            let places = round % paths.len();
+            paths.rotate_left(places);
+        }
+        if !is_chosen {
+            paths.truncate(1);
+        }
+        paths
+    }
+
+    /// How long an endpoint has to answer, before the next is called too.
+    pub fn head_start(&self, is_classical: bool) -> Duration {
+        if is_classical {
+            return NEXT_PAIR_AFTER;
+        }
+        let round_trip = self.state.watch.as_ref().and_then(|watch| watch.round_trip);
+        (round_trip.unwrap_or_default() * 3 / 2).clamp(NEXT_ENDPOINT_AFTER, NEXT_PAIR_AFTER)
+    }
+}

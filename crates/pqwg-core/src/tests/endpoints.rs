@@ -1,0 +1,291 @@
+//! Failover between endpoints, and the way back.
+
+use std::net::SocketAddr;
+
+use super::network::*;
+use crate::{Event, Path, PeerConfig, Probing, Protocol, Suite};
+
+/// A second hub, with the key of B.
+const C: usize = 2;
+const ELSEWHERE: ([u8; 4], u16) = ([203, 0, 113, 9], 7);
+
+/// A lists the first `listed` of B and C. Both hubs answer probes.
+fn with_hubs(suite: Suite, listed: usize, edit: impl FnOnce(&mut PeerConfig)) -> Network {
+    let mut network = Network::pair(suite);
+    network.add_host(key(suite, B));
+    for hub in [B, C] {
+        network.configure(hub, A, |client| client.probing = Probing::Reciprocal);
+    }
+    let endpoints = [B, C][..listed].iter().map(|&hub| vec![network.hosts[hub].address.into()]);
+    let endpoints = endpoints.collect();
+    network.configure(A, B, |hub| {
+        hub.endpoints = endpoints;
+        hub.probing = Probing::On;
+        edit(hub);
+    });
+    assert!(network.reaches(A, B));
+    network
+}
+
+impl Network {
+    fn cut_off(&mut self, host: usize) {
+        let address = self.hosts[host].address;
+        self.lose(move |datagram| datagram.from == address || datagram.to == address);
+    }
+
+    fn send_as_hub(&mut self, hub: usize) {
+        self.send_packet(hub, &ip_packet(inner_address(B), inner_address(A), b"down"));
+    }
+
+    fn upload_for(&mut self, duration: f64) {
+        for _ in 0..(duration * 10.0) as usize {
+            self.send(A, B, b"up");
+            self.run(0.1);
+        }
+    }
+
+    /// Uploads until `hub` gets a packet, and says how long that took.
+    fn time_to_reach(&mut self, hub: usize) -> f64 {
+        let (start, before) = (self.time, self.hosts[hub].received.len());
+        while self.hosts[hub].received.len() == before && self.time < start + seconds(2000.0) {
+            self.upload_for(0.1);
+        }
+        (self.time - start).as_secs_f64()
+    }
+
+    fn endpoint(&self) -> SocketAddr {
+        self.status(A, B).config.endpoint.unwrap()
+    }
+
+    fn moves(&self) -> usize {
+        let events = self.hosts[A].events.iter();
+        events.filter(|event| matches!(event, Event::EndpointChanged { .. })).count()
+    }
+}
+
+#[test]
+fn traffic_moves_to_the_next_endpoint_and_back() {
+    for suite in KINDS {
+        let mut network = with_hubs(suite, 2, |_| {});
+        network.upload_for(20.0);
+        network.cut_off(B);
+        assert!(network.time_to_reach(C) < 3.0, "{suite}");
+        network.upload_for(30.0);
+        assert!(
+            network.hosts[A].events.iter().any(|it| matches!(it, Event::FailbackFailed { .. }))
+        );
+        assert_eq!(network.status(A, B).failure, None);
+
+        network.heal();
+        let arrived = |it: &Network| it.hosts[B].received.len() + it.hosts[C].received.len();
+        let before = arrived(&network);
+        network.upload_for(17.0);
+        assert_eq!(arrived(&network) - before, 170, "the way back loses nothing");
+        assert_eq!((network.endpoint(), network.moves()), (network.hosts[B].address, 2));
+    }
+}
+
+#[test]
+fn a_hub_that_ignores_probes_is_left_in_time_too() {
+    for suite in KINDS {
+        let mut network = with_hubs(suite, 2, |_| {});
+        let is_probe = |it: &Datagram| it.kind() == Kind::Data && it.bytes.len() == 48;
+        network.lose(is_probe);
+        network.upload_for(30.0);
+        assert_eq!((network.moves(), network.status(A, B).round_trip), (0, None));
+        let hub = network.hosts[B].address;
+        network.lose(move |it| is_probe(it) || it.to == hub || it.from == hub);
+        assert!(network.time_to_reach(C) < 5.0, "{suite}");
+    }
+}
+
+#[test]
+fn a_stream_that_only_comes_in_is_missed_when_it_stops() {
+    for packets in 20..32 {
+        let mut network = with_hubs(Suite::L3MlKem768, 2, |_| {});
+        for _ in 0..packets {
+            network.send_as_hub(B);
+            network.run(0.1);
+        }
+        network.cut_off(B);
+        network.run(3.0);
+        assert_eq!(network.endpoint(), network.hosts[C].address);
+    }
+}
+
+#[test]
+fn a_path_that_works_only_toward_us_is_left() {
+    let mut network = with_hubs(Suite::L3MlKem768, 2, |_| {});
+    let hub = network.hosts[B].address;
+    network.lose(move |datagram| datagram.to == hub);
+    for _ in 0..45 {
+        network.send_as_hub(B);
+        network.upload_for(0.1);
+    }
+    assert!(!network.hosts[C].received.is_empty());
+}
+
+#[test]
+fn an_endpoint_that_keeps_failing_is_tried_ever_later() {
+    let mut network = with_hubs(Suite::Pqwg, 2, |_| {});
+    let mut away = || {
+        network.cut_off(B);
+        network.time_to_reach(C);
+        network.heal();
+        network.time_to_reach(B).round()
+    };
+    assert_eq!([away(), away(), away(), away()], [10.0, 20.0, 40.0, 80.0]);
+    network.upload_for(301.0);
+    network.cut_off(B);
+    network.time_to_reach(C);
+    network.heal();
+    assert_eq!(network.time_to_reach(B).round(), 10.0, "it has been stable since");
+}
+
+#[test]
+fn a_hub_that_we_left_does_not_win_us_back() {
+    for suite in KINDS {
+        let mut network = with_hubs(suite, 2, |_| {});
+        network.cut_off(B);
+        network.time_to_reach(C);
+        network.heal();
+        network.time_to_reach(B);
+        // Its data goes unanswered, so it calls, and then sends on its new session.
+        let (before, calls) = (network.hosts[C].received.len(), network.completed(C));
+        for _ in 0..400 {
+            network.send_as_hub(C);
+            network.upload_for(0.1);
+        }
+        assert!(network.completed(C) > calls);
+        assert_eq!((network.moves(), network.hosts[C].received.len()), (2, before), "{suite}");
+        assert_eq!(network.hosts[A].received.len(), 400);
+    }
+}
+
+#[test]
+fn a_floating_address_is_followed_though_its_old_holder_goes_on_answering() {
+    for gap in [0.0, 0.5, 3.6] {
+        let mut network = with_hubs(Suite::L3MlKem768, 1, |_| {});
+        let floating = network.hosts[B].address;
+        for (from, to) in [(B, C), (C, B), (B, C)] {
+            network.hosts[from].address = ([203, 0, 113, from as u8], 7).into();
+            network.send_as_hub(from);
+            network.upload_for(gap);
+            network.hosts[to].address = floating;
+            assert!(network.time_to_reach(to) < 5.0);
+            network.send_as_hub(from);
+            network.upload_for(3.0);
+            assert_eq!(network.endpoint(), floating);
+        }
+    }
+}
+
+#[test]
+fn a_peer_that_has_really_moved_is_followed_at_once_and_seldom_looked_for() {
+    let mut network = with_hubs(Suite::L3MlKem768, 1, |_| {});
+    let configured = std::mem::replace(&mut network.hosts[B].address, ELSEWHERE.into());
+    network.send_as_hub(B);
+    network.run(0.05);
+    assert!(network.time_to_reach(B) < 0.2);
+    network.upload_for(600.0);
+    let calls = network.log.iter().filter(|it| it.to == configured && it.kind() == Kind::InitHello);
+    assert_eq!(calls.filter(|it| it.bytes[2] == 0).count(), 1 + 10);
+}
+
+#[test]
+fn a_dead_address_gives_way_to_the_configured_one_without_probes_too() {
+    for suite in KINDS {
+        let mut network = with_hubs(suite, 1, |hub| hub.probing = Probing::Off);
+        let configured = std::mem::replace(&mut network.hosts[B].address, ELSEWHERE.into());
+        network.send_as_hub(B);
+        network.run(0.05);
+        network.log.clear();
+        network.upload_for(300.0);
+        assert!(network.log.iter().all(|it| it.to != configured));
+        network.hosts[B].address = configured;
+        assert!(network.time_to_reach(B) < 21.0, "{suite}");
+    }
+}
+
+#[test]
+fn a_slow_first_endpoint_is_not_left_at_a_rekey() {
+    let mut network = with_hubs(Suite::L3MlKem768, 2, |_| {});
+    network.delay = seconds(0.3);
+    network.upload_for(500.0);
+    let second = network.hosts[C].address;
+    assert!(network.completed(B) > 3 && network.log.iter().all(|it| it.to != second));
+}
+
+#[test]
+fn a_new_list_takes_over_once_it_answers() {
+    let mut network = with_hubs(Suite::L3MlKem768, 1, |_| {});
+    let path = Path::new(network.hosts[C].address);
+    network.cut_off(C);
+    network.configure(A, B, |hub| {
+        hub.endpoints = vec![vec![], vec![path]];
+        hub.probing = Probing::On;
+    });
+    assert!(network.time_to_reach(B) < 0.2);
+    network.heal();
+    assert!(network.time_to_reach(C) < 2.0);
+}
+
+#[test]
+fn an_idle_link_falls_silent_even_away_from_its_first_endpoint() {
+    for suite in KINDS {
+        let mut network = with_hubs(suite, 2, |_| {});
+        network.cut_off(B);
+        network.time_to_reach(C);
+        network.run(11.0);
+        network.log.clear();
+        network.run(1000.0);
+        assert!(network.log.is_empty() && !network.has_timer(A) && !network.has_timer(C));
+    }
+}
+
+#[test]
+fn a_persistent_keepalive_finds_a_dead_endpoint_with_one_datagram_each_time() {
+    let every = Some(seconds(25.0));
+    let mut network = with_hubs(Suite::L3MlKem768, 2, |hub| hub.persistent_keepalive = every);
+    network.run(5.0);
+    network.log.clear();
+    network.run(100.0);
+    assert_eq!(network.log.len(), 2 * 4);
+    network.cut_off(B);
+    network.run(27.0);
+    assert_eq!(network.endpoint(), network.hosts[C].address);
+}
+
+#[test]
+fn a_plain_peer_is_sent_nothing_new() {
+    let run = |edit: &dyn Fn(&mut PeerConfig)| {
+        let mut network = Network::pair(Suite::WireGuard);
+        network.dial(A, B, edit);
+        network.send(A, B, &[7; 1400]);
+        network.upload_for(200.0);
+        network.cut_off(B);
+        network.upload_for(100.0);
+        network.log.iter().map(|it| (it.sent, it.to, it.bytes.len())).collect::<Vec<_>>()
+    };
+    let plain = |hub: &mut PeerConfig| {
+        hub.endpoints = vec![vec![hub.endpoint.unwrap().into()]];
+        hub.probing = Probing::Reciprocal;
+    };
+    assert!(run(&plain) == run(&|_| {}));
+}
+
+#[test]
+fn a_connection_keeps_its_local_end_and_a_dialled_address_outlasts_a_change_of_routes() {
+    let mut network = Network::pair(Suite::WireGuard);
+    let (client, remote) = (network.fingerprint(A), network.hosts[A].address);
+    let udp = Path::new(remote).via([192, 0, 2, 100].into(), 0);
+    for (path, forgotten) in
+        [(udp, Path::new(remote)), (udp.over(Protocol::Tcp), udp.over(Protocol::Tcp))]
+    {
+        network.act(B, |device, now, out| device.set_path(client, path, now, out));
+        network.act(B, |device, now, out| device.network_changed(now, out));
+        assert_eq!(network.status(B, A).path, Some(path));
+        network.hosts[B].device.forget_local_addresses();
+        assert_eq!(network.status(B, A).path, Some(forgotten));
+    }
+}
