@@ -21,7 +21,11 @@ const MIB: f64 = (1 << 20) as f64;
 pub fn main() {
     let wanted: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let mut report = Report::new("stress");
+    let is_wanted = |name| wanted.is_empty() || wanted.iter().any(|word| word == name);
     let version = Daemon::Pqwgd(Suite::default()).provide();
+    if is_wanted("outages") {
+        crate::outages::measure(version.clone());
+    }
     let mut rows = Rows::default();
     for (name, run) in [
         ("floods", floods as fn(&mut Rows)),
@@ -29,13 +33,15 @@ pub fn main() {
         ("overload", overload),
         ("offline", offline),
     ] {
-        if wanted.is_empty() || wanted.iter().any(|word| word == name) {
+        if is_wanted(name) {
             run(&mut rows);
         }
     }
-    report.table(&["Load", "Measure", "Result"], rows.rows);
-    report.text(machine::describe(&[version]));
-    report.publish();
+    if !rows.rows.is_empty() {
+        report.table(&["Load", "Measure", "Result"], rows.rows);
+        report.text(machine::describe(&[version]));
+        report.publish();
+    }
 }
 
 /// A hub with a connected client, a newcomer that has yet to start, and a stranger.

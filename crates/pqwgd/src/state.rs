@@ -3,22 +3,23 @@
 //! start is slower, and a promoted peer's old key works until its next session.
 //!
 //! ```text
-//! pqwgd-state 3
+//! pqwgd-state 4
 //! clock REACHED CEILING
 //! peer FINGERPRINT LAST-ADDRESS [CONFIGURED-ADDRESS]
+//! dialled FINGERPRINT LOCAL-ADDRESS
 //! seen FINGERPRINT TIME
 //! uses FINGERPRINT OWN-KEY
 //! promoted OLD-KEY NEXT-KEY [NEXT-OWN-KEY]
 //! end
 //! ```
 //!
-//! Version 1 has only the `clock` and `peer` lines, and version 2 adds `seen`.
+//! Version 1 has only the `clock` and `peer` lines. Version 2 adds `seen`, and version 4 `dialled`.
 
 use std::collections::HashMap;
 use std::fmt;
 use std::fs::File;
 use std::io::{self, Read};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -28,8 +29,8 @@ use pqwg_core::Fingerprint;
 use crate::config::Peer;
 use crate::sys::file;
 
-const HEADER: &str = "pqwgd-state 3";
-const OLD_HEADERS: [&str; 2] = ["pqwgd-state 1", "pqwgd-state 2"];
+const HEADER: &str = "pqwgd-state 4";
+const OLD_HEADERS: [&str; 3] = ["pqwgd-state 1", "pqwgd-state 2", "pqwgd-state 3"];
 const MAX_SIZE: u64 = 256 << 20;
 
 /// How far ahead of the clock a write reserves timestamps.
@@ -91,6 +92,8 @@ pub(crate) struct LastEndpoint {
     pub address: SocketAddr,
     /// Its `Endpoint` at the time, so that an edit of that line wins over this.
     pub configured: Option<SocketAddr>,
+    /// The address of ours that it dialled, if it has no `Endpoint`.
+    pub local: Option<IpAddr>,
 }
 
 /// Peers refuse a timestamp that is not above the last one, so a restart must know a bound on
@@ -156,10 +159,10 @@ impl State {
             match (kind, words.next()) {
                 ("peer", configured) => {
                     let configured = configured.map(str::parse).transpose().ok()?;
-                    state
-                        .peers
-                        .insert(peer, LastEndpoint { address: value.parse().ok()?, configured });
+                    let address = value.parse().ok()?;
+                    state.peers.insert(peer, LastEndpoint { address, configured, local: None });
                 }
+                ("dialled", None) => state.peers.get_mut(&peer)?.local = Some(value.parse().ok()?),
                 ("seen", None) => _ = state.last_seen.insert(peer, parse_time(value)?),
                 ("uses", None) => _ = state.own_keys.insert(peer, value.parse().ok()?),
                 ("promoted", own) => {
@@ -185,10 +188,13 @@ impl fmt::Display for State {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (reached, ceiling) = (time_text(self.clock.reached), time_text(self.clock.ceiling));
         writeln!(f, "{HEADER}\nclock {reached} {ceiling}")?;
-        for (peer, LastEndpoint { address, configured }) in &self.peers {
+        for (peer, LastEndpoint { address, configured, local }) in &self.peers {
             match configured {
                 Some(configured) => writeln!(f, "peer {peer} {address} {configured}")?,
                 None => writeln!(f, "peer {peer} {address}")?,
+            }
+            if let Some(local) = local {
+                writeln!(f, "dialled {peer} {local}")?;
             }
         }
         for (peer, &time) in &self.last_seen {
@@ -230,6 +236,7 @@ mod tests {
         let last = |address: &str, configured: &str| LastEndpoint {
             address: address.parse().unwrap(),
             configured: configured.parse().ok(),
+            local: configured.is_empty().then_some([192, 0, 2, 9].into()),
         };
         let peers = HashMap::from([
             (Fingerprint::from_bytes([1; 32]), last("192.0.2.1:1", "")),
@@ -257,7 +264,7 @@ mod tests {
         for length in 0..text.len() {
             assert_eq!(State::parse(&text[..length]), None);
         }
-        assert_eq!(State::parse(&text.replace("state 3", "state 4")), None);
+        assert_eq!(State::parse(&text.replace("state 4", "state 5")), None);
         assert_eq!(State::parse(&text.replace("clock 18", "clock 1844674407")), None);
     }
 

@@ -74,8 +74,8 @@ fn none_stays(suite: Suite) {
 
     // Batches take other code than single packets do.
     pair.b.iperf3(&pair.a, "10.0.0.1", "-n 1M --bidir");
-    let last = |from_a| wire.iter().rfind(|it| it.outgoing == from_a).unwrap();
-    let sealed = &[last(false), last(true)];
+    let ping = |from_a| wire.iter().rfind(|it| it.outgoing == from_a && it.payload.len() == 128);
+    let sealed = &[ping(false).unwrap(), ping(true).unwrap()];
     for (host, daemon, keys) in [(&pair.a, &a, &pair.a_keys), (&pair.b, &b, &pair.b_keys)] {
         host.write("preshared", &preshared);
         host.write("private", &keys.private);

@@ -1,5 +1,6 @@
 //! The manual's own commands and files, and the limits of the packaged service.
 
+mod hubs;
 mod page;
 
 use std::io::{BufRead, BufReader, Write};

@@ -69,10 +69,10 @@ fn packets_that_come_ahead_of_their_peer_draw_no_error() {
 }
 
 /// Starts `wg0` and `wg1` on `b`, each with a peer on `a`, at 192.0.2.1 and at 192.0.2.11.
-fn two_tunnels(pair: &Pair) -> [[Process; 2]; 2] {
+fn two_tunnels(pair: &Pair, suite: &str) -> [[Process; 2]; 2] {
     pair.a.run("ip address add 192.0.2.11/24 dev eth0");
     [(0, "192.0.2.1"), (1, "192.0.2.11")].map(|(n, endpoint)| {
-        let ([a, b], port) = (["l1-mlkem768"; 2].map(Keys::generate), 51820 + n);
+        let ([a, b], port) = ([suite; 2].map(Keys::generate), 51820 + n);
         let conf = |keys, host: u8| {
             Conf::new(keys).set("Address", format!("10.{n}.0.{host}/24")).set("Table", "off")
         };
@@ -96,7 +96,7 @@ fn bytes_sent(host: &Host) -> u64 {
 fn tunnels_routed_through_each_other_are_cut_and_named() {
     for size in [56, 1392] {
         let pair = Pair::new("wireguard");
-        let [[_a0, b0], [_a1, b1]] = two_tunnels(&pair);
+        let [[_a0, b0], [_a1, b1]] = two_tunnels(&pair, "l1-mlkem768");
         ["10.0.0.1", "10.1.0.1"].iter().for_each(|hub| pair.b.wait_for_ping(hub));
         pair.b.run(THROUGH_EACH_OTHER);
         assert_eq!(pair.b.ping(&format!("-s {size} 10.0.0.1"), 3).received, 0);
@@ -116,24 +116,27 @@ fn tunnels_routed_through_each_other_are_cut_and_named() {
 #[test]
 #[ignore = "needs root"]
 fn a_tunnel_inside_another_is_no_loop() {
-    let pair = Pair::new("wireguard");
-    let [[_a0, b0], [_a1, b1]] = two_tunnels(&pair);
-    pair.b.run("ip route add 192.0.2.11 dev wg0");
-    pair.b.wait_for_ping("10.1.0.1");
-    // Both have the same MTU, so the longest packets are fragmented.
-    let sizes = (0..1392).step_by(128).chain([1392; 40]);
-    for size in sizes {
-        assert!(pair.b.can_ping(&format!("-s {size} 10.1.0.1")), "{size} bytes");
+    // Both have the same MTU, so the longest packets are fragmented: after probes, inside the inner
+    // tunnel, and otherwise outside it.
+    for suite in ["l1-mlkem768", "wireguard"] {
+        let pair = Pair::new("wireguard");
+        let [[_a0, b0], [_a1, b1]] = two_tunnels(&pair, suite);
+        pair.b.run("ip route add 192.0.2.11 dev wg0");
+        pair.b.wait_for_ping("10.1.0.1");
+        let sizes = (0..1392).step_by(128).chain([1392; 40]);
+        for size in sizes {
+            assert!(pair.b.can_ping(&format!("-M dont -s {size} 10.1.0.1")), "{size} bytes");
+        }
+        let said = pair.b.run("pqwgd show") + &b0.log() + &b1.log();
+        assert!(!said.contains("loop"), "{said}");
     }
-    let said = pair.b.run("pqwgd show") + &b0.log() + &b1.log();
-    assert!(!said.contains("loop"), "{said}");
 }
 
 #[test]
 #[ignore = "needs root"]
 fn tunnels_that_wait_for_each_other_say_so() {
     let pair = Pair::new("wireguard");
-    let [[_a0, b0], [_a1, b1]] = two_tunnels(&pair);
+    let [[_a0, b0], [_a1, b1]] = two_tunnels(&pair, "l1-mlkem768");
     pair.b.run(THROUGH_EACH_OTHER);
     assert!(!pair.b.can_ping("10.0.0.1"));
     wait_until("the loop is named", || (b0.log() + &b1.log()).contains("the two form a loop"));

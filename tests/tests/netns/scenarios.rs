@@ -2,7 +2,7 @@
 
 use std::net::UdpSocket;
 
-use pqwg_tests::{Conf, Host, Keys, PATIENCE, Pair, Process, wait_until};
+use pqwg_tests::{Conf, Host, Keys, PATIENCE, Packet, Pair, Process, wait_until};
 
 use crate::inspect::{METRICS, drops, peer_status, start_with_wg, wg_peer};
 
@@ -31,13 +31,21 @@ fn byte_counters_are_exact() {
         [("wireguard", 148, 92), ("l3-mlkem768", 1232 + 1228 + 60, 1232 + 1080)]
     {
         let pair = Pair::new(suite);
+        let capture = pair.b.capture("eth0");
         let _a = pair.a.start_pqwgd("wg0", pair.a_conf());
         let _b = pair.b.start_pqwgd("wg0", pair.b_conf());
         assert_eq!(wg_peer(&pair.b, "transfer", &pair.a_keys).unwrap(), "0\t0");
         pair.b.run("for _ in {1..10}; do ping -c 1 -W 30 10.0.0.1; done");
-        let (up, down) = (to_responder + PINGS, to_initiator + PINGS);
-        assert_eq!(wg_peer(&pair.b, "transfer", &pair.a_keys).unwrap(), format!("{down}\t{up}"));
-        assert_eq!(wg_peer(&pair.a, "transfer", &pair.b_keys).unwrap(), format!("{up}\t{down}"));
+        let (mut up, mut down) = (to_responder + PINGS, to_initiator + PINGS);
+        wait_until("both sides have counted every byte", || {
+            let is_probe = |it: &Packet| it.payload[0] == 4 && it.payload.len() != 128;
+            for probe in capture.udp(51820).into_iter().filter(is_probe) {
+                assert_ne!(suite, "wireguard");
+                *if probe.outgoing { &mut up } else { &mut down } += probe.payload.len() as u32;
+            }
+            wg_peer(&pair.b, "transfer", &pair.a_keys).unwrap() == format!("{down}\t{up}")
+                && wg_peer(&pair.a, "transfer", &pair.b_keys).unwrap() == format!("{up}\t{down}")
+        });
     }
 }
 

@@ -33,8 +33,8 @@ fn a_capture_shows_the_papers_three_datagrams() {
     let capture = pair.a.capture("eth0");
     let _daemons = pair.start();
     let packets = capture.udp(51820);
-    let seen = packets.iter().map(|packet| (packet.outgoing, packet.payload.len()));
-    let mut seen: Vec<_> = seen.filter(|&(_, length)| length != 128).collect();
+    let handshake = packets.iter().filter(|packet| packet.payload[0] != 4);
+    let mut seen: Vec<_> = handshake.map(|it| (it.outgoing, it.payload.len())).collect();
     // A machine that stalls for a second repeats a message.
     seen.dedup();
     assert_eq!(seen, [(false, 1168), (true, 1176), (false, 60)]);

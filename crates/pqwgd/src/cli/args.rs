@@ -427,7 +427,7 @@ fn gateway() -> impl TypedValueParser<Value = Gateway> {
 }
 
 fn public_endpoint(text: &str) -> Result<Endpoint, config::Error> {
-    Endpoint::parse_with_default_port(text, config::DEFAULT_PORT)
+    Endpoint::parse(text, |_| Some(config::DEFAULT_PORT))
 }
 
 /// The rule also keeps a name from leading out of the sockets' folder.

@@ -2,15 +2,21 @@
 
 use std::path::Path;
 
-use crate::config::{Address, Escaped, Interface, Text, editor, name, prefixes, writer};
+use pqwg_core::Protocol;
+
+use crate::config::{
+    Address, DEFAULT_PORT, Endpoint, Escaped, Interface, Text, editor, name, prefixes, writer,
+};
 
 use super::args::{InitArgs, interface_name};
 use super::{Outcome, keys, output, wrong_usage};
 
 pub fn run(args: InitArgs) -> Outcome {
     check_file_name(&args.file)?;
-    let port = args.endpoint.port();
-    if port == 0 {
+    let port_for = |protocol| args.endpoint.first(protocol).map(Endpoint::port);
+    let (port, listen_tcp) =
+        (port_for(Protocol::Udp).unwrap_or(DEFAULT_PORT), port_for(Protocol::Tcp));
+    if args.endpoint.items().any(|(_, place)| place.port() == 0) {
         return Err(wrong_usage(
             "clients cannot dial port 0; give --endpoint a port from 1 to 65535",
         ));
@@ -20,6 +26,7 @@ pub fn run(args: InitArgs) -> Outcome {
         private_keys: vec![crate::generate_key(args.suite)?],
         key_updates: true,
         listen_port: Some(port),
+        listen_tcp,
         public_endpoint: Some(args.endpoint),
         gateway: args.gateway,
         ..Interface::default()
@@ -35,8 +42,9 @@ pub fn run(args: InitArgs) -> Outcome {
     }
     editor::create(&args.file, &text)?.keep();
     let file = Escaped(args.file.display());
+    let tcp = listen_tcp.map(|port| format!(" and TCP port {port}")).unwrap_or_default();
     output::note(format_args!(
-        "Wrote {file}. Open UDP port {port} in the firewall, then:\n  \
+        "Wrote {file}. Open UDP port {port}{tcp} in the firewall, then:\n  \
          pqwgd up {file}\n  \
          pqwgd peer invite --config {file} alice"
     ));

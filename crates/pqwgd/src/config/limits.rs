@@ -16,3 +16,5 @@ pub const NAME: usize = 255;
 pub const WARNINGS: usize = 50;
 /// Items of `KillSwitchAllow`, which the firewall tries one by one.
 pub const DESTINATIONS: usize = 256;
+/// Items of an `Endpoint`, which a handshake tries one by one.
+pub const ENDPOINTS: usize = 8;

@@ -19,6 +19,7 @@ pub(crate) mod compare;
 mod consistency;
 mod document;
 pub(crate) mod editor;
+mod endpoint;
 mod error;
 mod escape;
 #[cfg(feature = "cli")]
@@ -44,10 +45,11 @@ pub(crate) mod writer;
 
 use std::path::Path;
 
+pub use endpoint::Endpoint;
 pub use error::{Error, Warning};
 pub(crate) use escape::Escaped;
 pub use model::{Config, Destination, Gateway, Interface, Peer, Table};
-pub use net::{Address, Endpoint};
+pub use net::Address;
 use parser::{Parser, Purpose};
 pub(crate) use text::Text;
 

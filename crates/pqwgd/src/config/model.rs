@@ -55,6 +55,8 @@ pub struct Interface {
     pub upgrade_to: Option<Suite>,
     /// `ListenPort`. With `None` the system picks a port.
     pub listen_port: Option<u16>,
+    /// `ListenTCP`: a TCP port that takes the same datagrams. `off` and 0 are `None`.
+    pub listen_tcp: Option<u16>,
     /// `FwMark`, set on the tunnel's own datagrams. `off` and 0 are `None`.
     pub fwmark: Option<u32>,
     /// `Address`.

@@ -1,10 +1,9 @@
-//! Addresses, prefixes, ports and endpoints, as wg and wg-quick spell them.
+//! Addresses, ports and host names, as wg and wg-quick spell them.
 
-use std::fmt;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::IpAddr;
 use std::str::FromStr;
 
-use derive_more::{Display, From};
+use derive_more::Display;
 use pqwg_core::Prefix;
 
 use super::error::{Error, quote};
@@ -65,83 +64,6 @@ impl FromStr for Address {
     }
 }
 
-/// Where a peer listens.
-#[derive(Clone, Debug, From, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Endpoint {
-    /// An address that needs no lookup.
-    #[from]
-    Address(SocketAddr),
-    /// A host to look up: a DNS name, or an IPv6 address scoped by name such as `fe80::1%eth0`.
-    Name {
-        /// The host, without brackets.
-        host: String,
-        /// The UDP port.
-        port: u16,
-    },
-}
-
-impl Endpoint {
-    /// The UDP port.
-    pub fn port(&self) -> u16 {
-        match self {
-            Self::Address(address) => address.port(),
-            Self::Name { port, .. } => *port,
-        }
-    }
-
-    /// Reads `HOST[:PORT]`. A bare IPv6 address is a host with no port.
-    pub(crate) fn parse_with_default_port(text: &str, port: u16) -> Result<Self, Error> {
-        let host = unbracketed(text);
-        if is_ipv6(host) || !host.contains(':') {
-            Self::from_parts(host, port)
-        } else {
-            text.parse()
-        }
-    }
-
-    pub(super) fn from_parts(host: &str, port: u16) -> Result<Self, Error> {
-        if let Ok(ip) = host.parse::<IpAddr>() {
-            Ok(Self::Address(SocketAddr::new(ip, port)))
-        } else if let Ok(scoped_by_number) = format!("[{host}]:{port}").parse() {
-            Ok(Self::Address(scoped_by_number))
-        } else if is_ipv6(host) || is_host_name(host) {
-            Ok(Self::Name { host: host.to_owned(), port })
-        } else {
-            Err(Error::new(format!(
-                "{} is neither an IP address nor a host name; {ENDPOINT_FORMS}",
-                quote(host)
-            )))
-        }
-    }
-}
-
-const ENDPOINT_FORMS: &str =
-    "write it like vpn.example.com:51820, 192.0.2.1:51820 or [2001:db8::1]:51820";
-
-impl FromStr for Endpoint {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        // Like wg, take the last colon as the port's even where an IPv6 address has no brackets.
-        let (host, port) = text
-            .rsplit_once(':')
-            .filter(|(host, port)| !port.is_empty() && !port.ends_with(']') && !host.ends_with(':'))
-            .ok_or_else(|| Error::new(format!("{} has no port; {ENDPOINT_FORMS}", quote(text))))?;
-        Self::from_parts(unbracketed(host), parse_port(port)?)
-    }
-}
-
-impl fmt::Display for Endpoint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Address(address) => address.fmt(f),
-            Self::Name { host, port } if host.contains(':') => write!(f, "[{host}]:{port}"),
-            Self::Name { host, port } => write!(f, "{host}:{port}"),
-        }
-    }
-}
-
 /// A port's number or, since wg takes them too, its name in `/etc/services`.
 pub(super) fn parse_port(text: &str) -> Result<u16, Error> {
     decimal(text).or_else(|| udp_service(text)).ok_or_else(|| {
@@ -161,15 +83,6 @@ fn udp_service(name: &str) -> Option<u16> {
 /// A number of digits alone: `str::parse` would also take a sign.
 pub(super) fn decimal<T: FromStr>(text: &str) -> Option<T> {
     text.bytes().all(|b| b.is_ascii_digit()).then(|| text.parse().ok())?
-}
-
-fn unbracketed(host: &str) -> &str {
-    host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host)
-}
-
-fn is_ipv6(host: &str) -> bool {
-    let (ip, scope) = host.split_once('%').unwrap_or((host, "none"));
-    ip.parse::<Ipv6Addr>().is_ok() && !scope.is_empty() && scope.chars().all(is_name_char)
 }
 
 /// Digits and dots alone are a mistyped address, not a name.

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, mem};
 
-use pqwg_core::{PeerKey, PrivateKey, PublicKey, Suite};
+use pqwg_core::{PeerKey, PrivateKey, Protocol, PublicKey, Suite};
 
 use super::error::{Error, Warning, unreadable};
 use super::prefixes::{AddressSet, drop_repeats};
@@ -82,7 +82,7 @@ pub(super) struct Parser {
     folder: PathBuf,
     holds_secrets: bool,
     includes: Vec<(Location, String)>,
-    /// Its default port is `ListenPort`, which may come later.
+    /// Its default ports are `ListenPort` and `ListenTCP`, which may come later.
     public_endpoint: Option<String>,
     prefix_count: usize,
 }
@@ -110,8 +110,9 @@ impl Parser {
         self.read_included_files(path, &folder)?;
 
         if let Some(text) = &self.public_endpoint {
-            let port = interface.listen_port.unwrap_or(DEFAULT_PORT);
-            interface.public_endpoint = Some(Endpoint::parse_with_default_port(text, port)?);
+            let tcp_port = |protocol| interface.listen_tcp.filter(|_| protocol == Protocol::Tcp);
+            let port = |it| tcp_port(it).or(interface.listen_port).or(Some(DEFAULT_PORT));
+            interface.public_endpoint = Some(Endpoint::parse(text, port)?);
         }
         drop_repeats(&mut interface.addresses);
         let mut parsed = self.parsed;
@@ -271,7 +272,7 @@ impl Parser {
     }
 
     pub fn set_public_endpoint(&mut self, value: &str) -> Result<(), Error> {
-        Endpoint::parse_with_default_port(value, DEFAULT_PORT)?;
+        Endpoint::parse(value, |_| Some(DEFAULT_PORT))?;
         self.public_endpoint = Some(value.to_owned());
         Ok(())
     }

@@ -111,11 +111,14 @@ fn save_peer(editor: &mut FileEditor, index: usize, base: &Peer, saved: &Peer, m
     live.name = live.name.or_else(|| saved.name.clone());
     live.set_keys(saved.keys());
     live.invitation = saved.invitation.clone();
-    // A host's name outlives the address that it stands for today. Included files are often
+    // A name or a list outlives the address that it stands for today. Included files are often
     // another program's, so roaming alone does not rewrite them.
     let is_resolved = matches!(
         (&saved.endpoint, &live.endpoint),
-        (Some(Endpoint::Name { .. }), Some(Endpoint::Address(_)))
+        (
+            Some(Endpoint::Name { .. } | Endpoint::Tcp(_) | Endpoint::List(_)),
+            Some(Endpoint::Address(_))
+        )
     );
     if live.endpoint.is_none() || is_resolved || editor.is_included(index) {
         live.endpoint = saved.endpoint.clone();

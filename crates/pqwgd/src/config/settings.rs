@@ -134,6 +134,7 @@ settings! {
     KeyUpdates(key_updates, values::switch, |on: &bool| lines(on.then_some("on")))
     UpgradeTo(upgrade_to, values::suite, lines) { check: validate::upgrade(interface.upgrade_to); }
     ListenPort(listen_port, values::listen_port, lines)
+    ListenTCP(listen_tcp, values::listen_tcp, lines)
     FwMark(fwmark, values::fwmark, |mark: &Option<_>| lines(mark.map(|it| format!("{it:#x}"))))
     Address {
         read: interface.addresses.extend(values::items(value, str::parse::<super::Address>)?);
@@ -166,7 +167,7 @@ settings! {
     Include { read: parser.include(values::path(value)?); }
     Metrics(metrics, values::metrics, lines)
     PublicEndpoint {
-        read: parser.set_public_endpoint(&Text::without_blanks(value))?;
+        read: parser.set_public_endpoint(value)?;
         write: lines(&interface.public_endpoint);
         check: validate::endpoint(&interface.public_endpoint);
     }
@@ -206,7 +207,9 @@ settings! {
         check: validate::totals(1, peer.allowed_ips.len());
     }
     DisallowedIPs { read: parser.pending.disallowed.add(value)?; }
-    Endpoint(endpoint, |it: &str| it.parse().map(Some), lines) {
+    Endpoint {
+        read: peer.endpoint = Some(value.parse()?);
+        write: lines(&peer.endpoint);
         check: validate::endpoint(&peer.endpoint);
     }
     PersistentKeepalive(persistent_keepalive, values::keepalive, writer::seconds)

@@ -196,8 +196,7 @@ pub(super) fn hook(command: &str) -> Result<(), Error> {
 }
 
 pub(super) fn endpoint(endpoint: &Option<Endpoint>) -> Result<(), Error> {
-    let Some(Endpoint::Name { host, port }) = endpoint else { return Ok(()) };
-    Endpoint::from_parts(host, *port).map(drop)
+    endpoint.iter().try_for_each(Endpoint::check)
 }
 
 /// Directory services put `@`, `\` and `$` in names.

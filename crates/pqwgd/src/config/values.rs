@@ -90,6 +90,13 @@ pub(super) fn listen_port(value: &str) -> Result<Option<u16>, Error> {
     Ok(Some(parse_port(value)?).filter(|&port| port != 0))
 }
 
+pub(super) fn listen_tcp(value: &str) -> Result<Option<u16>, Error> {
+    let port = if is_off(value) { Some(0) } else { decimal(value) };
+    let port =
+        port.ok_or_else(|| expected(value, "off, or a port from 1 to 65535, such as 443"))?;
+    Ok((port != 0).then_some(port))
+}
+
 pub(super) fn fwmark(value: &str) -> Result<Option<u32>, Error> {
     let mark = if is_off(value) { Some(0) } else { number(value) };
     let mark =

@@ -1,9 +1,9 @@
 //! Making a plan the running configuration.
 
-use pqwg_core::{Change, Fingerprint, PeerConfig, PrivateKey};
+use pqwg_core::{Change, Fingerprint, Path, PeerConfig, PrivateKey};
 
 use super::plan::PeerUpdate;
-use super::{Control, EndpointState, Metadata, Plan, endpoint_address, endpoint_name};
+use super::{Control, EndpointState, Metadata, Plan, endpoint_address, endpoint_names, probing};
 use crate::config::Endpoint;
 
 /// What a commit leaves for the caller to do.
@@ -15,8 +15,9 @@ pub(crate) struct Actions {
     pub new_loaders: Vec<Fingerprint>,
     /// Names to look up, and for whom.
     pub lookups: Vec<(Fingerprint, Endpoint)>,
-    /// Peers that were connected in the last run, to start a handshake with.
-    pub connect: Vec<Fingerprint>,
+    /// Peers that were connected in the last run, to start a handshake with. One that called us
+    /// comes with the path that it took.
+    pub connect: Vec<(Fingerprint, Option<Path>)>,
     /// Peers that stop running.
     pub removed: Vec<Fingerprint>,
     /// Peers that go on under another key: the new key, and the old.
@@ -87,46 +88,57 @@ impl Control {
 
     /// A running peer for the core, with no address.
     pub fn peer_config(&self, peer: Fingerprint) -> PeerConfig {
-        let peer = self.peer(peer).expect("a plan names only peers that run after it");
+        let known = self.peer(peer).zip(self.metadata.get(&peer));
+        let (peer, metadata) = known.expect("a plan names only peers that run after it");
         let mut config = PeerConfig::new(peer.key.clone());
         config.preshared_key = peer.preshared_key.clone();
         config.allowed_ips = peer.allowed_ips.clone();
         config.persistent_keepalive = peer.persistent_keepalive;
         config.set_keys(peer.keys());
         config.has_fixed_endpoint = peer.endpoint.is_some();
+        config.endpoints = metadata.resolved.paths(peer);
+        config.probing = probing(peer);
         config.invitation = peer.invitation.clone();
         config.disabled = self.refusal(peer).is_some();
         config
     }
 
     fn start_or_update(&mut self, update: &PeerUpdate, actions: &mut Actions) -> PeerConfig {
-        let mut metadata = *self.metadata.entry(update.peer).or_insert_with(|| {
+        let known = self.metadata.entry(update.peer).or_insert_with(|| {
             self.last_serial += 1;
             self.order.insert(self.last_serial, update.peer);
             Metadata { serial: self.last_serial, ..Metadata::default() }
         });
-        let mut config = self.peer_config(update.peer);
-        config.endpoint = update.address;
+        let mut metadata = known.clone();
         let peer = self.peer(update.peer).expect("it has just been added");
-
         if update.has_new_endpoint {
-            let name = endpoint_name(peer).filter(|_| update.address.is_none());
-            metadata.unresolved = name.is_some();
-            actions.lookups.extend(name.map(|name| (update.peer, name.clone())));
+            metadata.resolved.keep_names_of(peer);
+            update.found.iter().for_each(|(name, found)| _ = metadata.resolved.set(name, found));
+            let unknown =
+                endpoint_names(peer).filter(|name| metadata.resolved.get(name).is_empty());
+            actions.lookups.extend(unknown.map(|name| (update.peer, name.clone())));
         }
+        let mut address = update.address;
         if let Some(last) = self.restored.get(&update.peer) {
-            // An edit of the peer's `Endpoint` beats the state file.
-            if !update.is_fresh && last.configured == endpoint_address(peer) {
-                config.endpoint = Some(last.address);
+            // An edit of the peer's `Endpoint` beats the state file, and a list starts from the top.
+            let is_plain = !matches!(peer.endpoint, Some(Endpoint::Tcp(_) | Endpoint::List(_)));
+            let is_kept = is_plain && !update.is_fresh && last.configured == endpoint_address(peer);
+            if is_kept {
+                address = Some(last.address);
             }
             metadata.endpoint_state = EndpointState::Restored;
-            actions
-                .connect
-                .extend(config.endpoint.filter(|_| !config.disabled).map(|_| update.peer));
+            let is_known = is_kept || peer.endpoint.is_some() && !metadata.resolved.lacks_all(peer);
+            if (is_known || address.is_some()) && self.refusal(peer).is_none() {
+                let local = last.local.filter(|_| is_kept && peer.endpoint.is_none());
+                let path = local.map(|local| Path::new(last.address).via(local, 0));
+                actions.connect.push((update.peer, path));
+            }
         }
         let expiry = peer.expires.map(|expires| (expires, update.peer));
         self.expiries.extend(expiry);
         self.metadata.insert(update.peer, metadata);
+        let mut config = self.peer_config(update.peer);
+        config.endpoint = address;
         config
     }
 }

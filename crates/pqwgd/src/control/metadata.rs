@@ -1,13 +1,13 @@
 //! What the daemon knows about a running peer, beyond its settings and the core's state.
 
+use super::endpoints::Resolved;
 use crate::Reason;
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Metadata {
     /// Its place in the order in which peers were added.
     pub serial: u64,
-    /// Its endpoint is a name, and no lookup of it has succeeded yet.
-    pub unresolved: bool,
+    pub resolved: Resolved,
     pub endpoint_state: EndpointState,
     pub logged: Logged,
 }

@@ -7,6 +7,7 @@
 //! then does what can fail, and [`Control::commit`], which cannot, tells it what to give the core.
 
 mod commit;
+mod endpoints;
 mod expiry;
 mod keys;
 mod metadata;
@@ -16,17 +17,18 @@ mod table;
 pub mod wg;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::net::SocketAddr;
+use std::net::IpAddr;
 use std::ops::Range;
 use std::time::SystemTime;
 
-use pqwg_core::{Fingerprint, Prefix, PrivateKey, Suite};
+use pqwg_core::{Fingerprint, Path, Prefix, PrivateKey, Protocol, Suite};
 
+pub(crate) use endpoints::{endpoint_address, endpoint_names, endpoint_text, probing};
 pub(crate) use metadata::{EndpointState, Logged, Metadata};
 pub(crate) use plan::{HostChange, Plan, Request};
 use table::PeerTable;
 
-use crate::config::{Endpoint, Interface, Peer};
+use crate::config::{Interface, Peer};
 use crate::state::{LastEndpoint, Promotions};
 
 #[derive(Default)]
@@ -114,18 +116,24 @@ impl Control {
         self.metadata.get_mut(&peer)
     }
 
-    /// What the state file should list. `in_use` gives a peer's present address.
+    /// What the state file should list. `in_use` gives a peer's present path.
     pub fn last_endpoints(
         &self,
-        mut in_use: impl FnMut(Fingerprint) -> Option<SocketAddr>,
+        mut in_use: impl FnMut(Fingerprint) -> Option<Path>,
     ) -> HashMap<Fingerprint, LastEndpoint> {
         let mut endpoints = self.restored.clone();
         for (&peer, metadata) in &self.metadata {
             if metadata.endpoint_state != EndpointState::Unconfirmed
-                && let Some(address) = in_use(peer)
+                && let Some(path) = in_use(peer)
+                && let Some(settings) = self.peer(peer)
+                // A connection that we accepted can't be called back.
+                && (path.protocol == Protocol::Udp || path.local.is_none())
             {
-                let configured = self.peer(peer).and_then(endpoint_address);
-                endpoints.insert(peer, LastEndpoint { address, configured });
+                let is_scoped =
+                    |it: &IpAddr| matches!(it, IpAddr::V6(it) if it.is_unicast_link_local());
+                let local = path.local.filter(|it| settings.endpoint.is_none() && !is_scoped(it));
+                let configured = endpoint_address(settings);
+                endpoints.insert(peer, LastEndpoint { address: path.remote, configured, local });
             }
         }
         endpoints
@@ -138,19 +146,6 @@ impl Control {
         };
         self.overlay.owner(prefix).or_else(|| self.configured.owner(prefix).filter(is_visible))
     }
-}
-
-/// A peer's `Endpoint`, if that is an address.
-pub(crate) fn endpoint_address(peer: &Peer) -> Option<SocketAddr> {
-    match peer.endpoint {
-        Some(Endpoint::Address(address)) => Some(address),
-        _ => None,
-    }
-}
-
-/// A peer's `Endpoint`, if that is a name.
-pub(crate) fn endpoint_name(peer: &Peer) -> Option<&Endpoint> {
-    peer.endpoint.as_ref().filter(|endpoint| matches!(endpoint, Endpoint::Name { .. }))
 }
 
 /// An interface with nothing but its keys. `wg` knows only the classical one.

@@ -9,7 +9,7 @@ use pqwg_core::{ConfigError, Fingerprint, PeerKey, Prefix, PrivateKey, Suite};
 
 use super::commit::Actions;
 use super::table::{TableChange, drop_repeated_prefixes};
-use super::{Control, endpoint_address, endpoint_name, keys_in_use, wg};
+use super::{Control, endpoint_address, endpoint_names, keys_in_use, wg};
 use crate::Error;
 use crate::config::{Config, Endpoint, Interface, Peer, validate};
 use crate::host::Settings;
@@ -61,6 +61,8 @@ pub(super) struct PeerUpdate {
     pub is_fresh: bool,
     /// Its `Endpoint` differs from before.
     pub has_new_endpoint: bool,
+    /// Those of its names that were looked up beforehand.
+    pub found: Vec<(Endpoint, Vec<SocketAddr>)>,
 }
 
 impl Plan {
@@ -70,22 +72,30 @@ impl Plan {
 
     /// The addresses that peers are given.
     pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
-        self.set.iter().filter_map(|update| update.address)
+        let found = self.set.iter().flat_map(|update| &update.found).flat_map(|(_, found)| found);
+        self.endpoints().flat_map(Endpoint::addresses).chain(found.copied())
+    }
+
+    pub fn uses_tcp(&self) -> bool {
+        self.interface.as_ref().is_some_and(|interface| interface.listen_tcp.is_some())
+            || self.endpoints().any(Endpoint::has_tcp)
+    }
+
+    fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
+        self.configured.set.iter().flat_map(|peer| &peer.endpoint)
     }
 
     /// The endpoint names of the peers that change.
     pub fn names(&self) -> impl Iterator<Item = (Fingerprint, &Endpoint)> {
         let peers = self.configured.set.iter();
-        peers.filter_map(|peer| Some((peer.key.fingerprint(), endpoint_name(peer)?)))
+        peers.flat_map(|peer| endpoint_names(peer).map(|name| (peer.key.fingerprint(), name)))
     }
 
     /// Gives peers the addresses that their names were found to have.
-    pub fn resolve(&mut self, found: &HashMap<Fingerprint, SocketAddr>) {
+    pub fn resolve(&mut self, mut found: HashMap<Fingerprint, Vec<(Endpoint, Vec<SocketAddr>)>>) {
         for update in &mut self.set {
-            if let Some(&address) = found.get(&update.peer) {
-                update.address = Some(address);
-                update.is_fresh = true;
-            }
+            update.found = found.remove(&update.peer).unwrap_or_default();
+            update.is_fresh |= !update.found.is_empty();
         }
     }
 }
@@ -234,7 +244,7 @@ impl Control {
         let peer = new.key.fingerprint();
         let has_new_endpoint = self.peer(former).is_none_or(|old| old.endpoint != new.endpoint);
         let address = endpoint_address(new).filter(|_| has_new_endpoint);
-        PeerUpdate { peer, address, is_fresh: false, has_new_endpoint }
+        PeerUpdate { peer, address, is_fresh: false, has_new_endpoint, found: Vec::new() }
     }
 
     /// All that the core would refuse, so that a commit cannot fail.

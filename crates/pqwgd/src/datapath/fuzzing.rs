@@ -2,7 +2,7 @@
 
 use super::offload::owned::{segmented, through_coalescer};
 use super::offload::{self, UdpPacket, VirtioHeader};
-use super::unreachable;
+use super::{framing, icmp};
 
 /// Takes a path's limit, one byte to damage, and then a frame from the link. Cuts the frame up, and
 /// has its packets read as if they came from a peer. Panics if merging them changes or loses one.
@@ -23,9 +23,17 @@ pub fn run_frame(input: &[u8]) {
         if let Some(udp) = UdpPacket::parse(packet) {
             std::hint::black_box((udp.addresses(), udp.stated_length()));
         }
-        if offload::addresses(packet).is_some() && unreachable::may_answer(packet) {
-            let error = unreachable::error_for(packet);
-            assert!(error.len() <= 1280 && !unreachable::may_answer(&error));
+        if offload::addresses(packet).is_some() && icmp::may_answer(packet) {
+            let error = icmp::unreachable(packet);
+            assert!(error.len() <= 1280 && !icmp::may_answer(&error));
+        }
+        let (mut clamped, mut fragments) = (packet.clone(), Vec::new());
+        offload::clamp_mss(&mut clamped, |_| limit);
+        offload::fragment(packet, limit.unwrap_or(0), 0, &mut fragments);
+        assert!(fragments.iter().all(|fragment| Some(fragment.len()) <= limit));
+        if let Some(whole) = framing::whole(&clamped) {
+            let mut frames = &mut clamped[..whole.length];
+            assert_eq!(std::iter::from_fn(|| framing::split_off(&mut frames)).count(), whole.count);
         }
     }
     assert_eq!(comparable(through_coalescer(&packets)), comparable(packets));

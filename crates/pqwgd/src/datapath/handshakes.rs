@@ -13,7 +13,7 @@ pub(super) fn serve(shared: &Shared) -> Result<(), Closed> {
         let mut units_in_a_row = 0;
         while !shared.is_stopping() {
             if shared.device.run_handshake(clock::now(), &mut out) {
-                shared.dispatch(&**shared.transport.read(), &mut out);
+                shared.dispatch(&*shared.transport.read(), &mut out);
                 units_in_a_row += 1;
                 if units_in_a_row == 2 {
                     // There is a queue: share it.

@@ -5,16 +5,16 @@ use std::ops::Range;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
-use pqwg_core::{Now, Output};
+use pqwg_core::{Now, Output, Protocol};
 
 use super::link::{BATCH_FRAMES, Closed};
 use super::offload::{self, Coalescer};
 use super::sequencer::PeerSet;
 use super::transport::{MAX_RECEIVED, Received};
-use super::{Fill, Sample, Shared, Transport};
+use super::{Fill, Sample, Shared, Transport, framing};
 use crate::sys::clock;
 
-/// Room for the longest datagram or GRO bundle. The odd cache lines keep the slots' first bytes,
+/// Room for the longest datagram, frame or GRO bundle. The odd cache lines keep the slots' first bytes,
 /// which are all that small datagrams use, out of each other's cache sets.
 const SLOT: usize = (64 << 10) + 5 * 64;
 /// A batch aims at this many bytes, so that it is still in the cache when it is written,
@@ -98,7 +98,12 @@ impl Inbound {
         let base = self.buffer.as_ptr().addr();
         let slots = self.buffer.chunks_exact_mut(SLOT).zip(&self.received);
         let datagrams = slots.flat_map(|(slot, received)| {
-            let datagrams = slot[..received.length].chunks_mut(received.segment_size);
+            let mut rest = &mut slot[..received.length];
+            let datagrams = std::iter::from_fn(move || match received.path.protocol {
+                _ if rest.is_empty() => None,
+                Protocol::Tcp => framing::split_off(&mut rest),
+                _ => rest.split_off_mut(..received.segment_size.min(rest.len())),
+            });
             datagrams.map(|datagram| (received.path, datagram))
         });
         self.packets.clear();
@@ -106,6 +111,7 @@ impl Inbound {
             peers.add(peer);
             let start = packet.as_ptr().addr() - base;
             self.received[start / SLOT].ecn.decapsulate(packet);
+            offload::clamp_mss(packet, |source| shared.device.packet_limit(source));
             self.packets.push(start..start + packet.len());
         });
         peers

@@ -31,15 +31,19 @@
 //! | Waiting and waking | `ppoll`, `futex`, `sched_yield`, and `read` and `write` on a pipe |
 //! | The link | `read`, `writev` |
 //! | The sockets | `recvmmsg`, `sendmmsg`, `getsockopt`, and `connect` to ask for a path's MTU |
+//! | A probe of the MTU | `setsockopt(IP_MTU_DISCOVER)`, and the same in IPv6 |
+//! | TCP, where it is used | `epoll_create1`, `fcntl(F_DUPFD_CLOEXEC)`, `epoll_ctl`, `epoll_wait`, `recvfrom`, `sendmsg` |
 //! | Time, and the seeds of hash tables | `clock_gettime`, `getrandom` |
 //! | The end | `close`, and those that end a thread |
 //!
 //! [`Tun::from_parts`] makes none. The other constructors, [`Tun::state`], [`Tun::unforwarded`] and
 //! [`UdpSockets::set_mark`] are for the privileged side.
 
+mod fit;
 #[cfg(any(fuzzing, test))]
 pub(crate) mod fuzzing;
 mod handshakes;
+mod icmp;
 mod inbound;
 mod link;
 mod load;
@@ -54,23 +58,23 @@ mod sequencer;
 mod tests;
 mod threads;
 mod transport;
-mod unreachable;
 mod wake;
 mod worker;
 
 use std::io;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::thread::JoinHandle;
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::RwLock;
 use pqwg_core::{Device, Output};
 
 pub use link::PacketChannel;
 pub(crate) use link::{ChannelLink, Link, Tun};
 pub(crate) use notices::{Notice, Sample};
-pub(crate) use transport::{SocketDrops, Transport, UdpSockets};
+pub(crate) use transport::{SocketDrops, TcpChange, TcpConnections, Transport, Transports};
+pub(crate) use transport::{UdpSockets, means_no_ipv6, tcp::framing};
 
 use crate::sys::clock;
 use crate::sys::thread::Confinement;
@@ -100,8 +104,6 @@ pub(crate) struct Options {
 pub(crate) struct Datapath {
     shared: Arc<Shared>,
     threads: Vec<JoinHandle<()>>,
-    /// Those of the transports that were replaced.
-    earlier_drops: Mutex<SocketDrops>,
 }
 
 /// How much of a batch one read filled.
@@ -118,10 +120,11 @@ struct Shared {
     device: Arc<Device>,
     link: Box<dyn Link>,
     /// Read-locked for each round of a thread, the wait in `poll` included.
-    transport: RwLock<Box<dyn Transport>>,
+    transport: RwLock<Transports>,
     narrow: NarrowPaths,
     loops: LoopGuard,
-    icmp_errors: Quota<{ unreachable::ERRORS_PER_SECOND }>,
+    icmp_errors: Quota<{ icmp::ERRORS_PER_SECOND }>,
+    fragment_id: AtomicU32,
     /// See [`Datapath::set_peers_pending`].
     are_peers_pending: AtomicBool,
     outbound: Sequencer,
@@ -139,14 +142,13 @@ impl Datapath {
     pub(crate) fn start(
         device: Arc<Device>,
         link: Box<dyn Link>,
-        transport: Box<dyn Transport>,
+        sockets: UdpSockets,
         options: Options,
     ) -> io::Result<Datapath> {
         let notices = Notices::new(options.wake.clone());
         let mut datapath = Datapath {
-            shared: Arc::new(Shared::new(device, link, transport, notices)?),
+            shared: Arc::new(Shared::new(device, link, sockets, notices)?),
             threads: Vec::new(),
-            earlier_drops: Mutex::default(),
         };
         threads::start(&datapath.shared, &options, &mut datapath.threads)?;
         Ok(datapath)
@@ -155,7 +157,7 @@ impl Datapath {
     /// Sends what a call into the core left in `out`, wakes the handshake pool, turns its events and
     /// deadline into notices, and clears it. Never blocks.
     pub(crate) fn dispatch(&self, out: &mut Output) {
-        self.shared.dispatch(&**self.shared.transport.read(), out);
+        self.shared.dispatch(&*self.shared.transport.read(), out);
     }
 
     /// The next notice, if one is waiting.
@@ -163,17 +165,12 @@ impl Datapath {
         self.shared.notices.take()
     }
 
-    /// Switches to `transport`, and has the core forget its local addresses. On return the old
-    /// transport has been dropped.
-    pub(crate) fn replace_transport(&self, transport: Box<dyn Transport>) {
-        let mut earlier_drops = self.earlier_drops.lock();
+    /// Packets wait meanwhile. On return, the sockets that `edit` has dropped are closed.
+    pub(crate) fn edit_transports(&self, edit: impl FnOnce(&mut Transports)) {
         self.shared.interrupt.raise();
-        let mut current = self.shared.transport.write();
+        let mut transports = self.shared.transport.write();
         self.shared.interrupt.lower();
-        *earlier_drops = *earlier_drops + current.drops();
-        *current = transport;
-        drop(current);
-        self.shared.device.forget_local_addresses();
+        edit(&mut transports);
     }
 
     /// The host gets a route before the core gets its peer. Meanwhile a packet without a peer is
@@ -188,8 +185,7 @@ impl Datapath {
 
     /// What every transport so far has dropped.
     pub(crate) fn socket_drops(&self) -> SocketDrops {
-        let earlier_drops = self.earlier_drops.lock();
-        *earlier_drops + self.shared.transport.read().drops()
+        self.shared.transport.read().drops()
     }
 }
 
@@ -207,16 +203,17 @@ impl Shared {
     fn new(
         device: Arc<Device>,
         link: Box<dyn Link>,
-        transport: Box<dyn Transport>,
+        sockets: UdpSockets,
         notices: Notices,
     ) -> io::Result<Shared> {
         Ok(Shared {
             device,
             link,
-            transport: RwLock::new(transport),
+            transport: RwLock::new(Transports::new(sockets)),
             narrow: NarrowPaths::default(),
             loops: LoopGuard::new(),
             icmp_errors: Quota::default(),
+            fragment_id: getrandom::u32().unwrap_or_default().into(),
             are_peers_pending: AtomicBool::new(false),
             outbound: Sequencer::default(),
             inbound: Sequencer::default(),

@@ -1,4 +1,5 @@
-//! Peers whose path cannot carry a full-sized packet in one piece.
+//! Peers whose path cannot carry a full-sized packet in one piece, by what the kernel has learnt
+//! from ICMP. That is all we know of peers that answer no probes.
 //!
 //! Oversized datagrams go out as IP fragments, which is slow and which many paths drop. TCP need not
 //! depend on them: we cut its segments anyway, and can cut them shorter. Unlike an ICMP "too big",
@@ -18,7 +19,7 @@ const OVERHEAD: usize = 32;
 /// Packets are padded to a multiple of this.
 const PADDING: usize = 16;
 /// Forged ICMP must not be able to make segments tiny.
-const MIN_PACKET: usize = 480;
+pub(super) const MIN_PACKET: usize = 480;
 const MAX_PEERS: usize = 4096;
 
 #[derive(Default)]

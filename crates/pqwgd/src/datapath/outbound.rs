@@ -5,10 +5,12 @@ use std::time::Duration;
 
 use pqwg_core::{Output, Sealer};
 
+use super::fit::Fitted;
 use super::link::{Closed, Frames};
+use super::narrow::MIN_PACKET;
 use super::offload::{self, Slots};
 use super::sequencer::PeerSet;
-use super::{Fill, Shared, Transport, unreachable};
+use super::{Fill, Shared, Transport, icmp};
 use crate::sys::clock;
 
 /// Reads, encrypts and sends one batch.
@@ -33,7 +35,20 @@ pub(super) fn carry(
         }
         let peer = || shared.device.peer_for(offload::addresses(packet)?.1);
         let limit = shared.narrow.limit(now.monotonic, peer);
-        offload::segment(virtio, packet, limit, &mut sealer);
+        let is_long = packet.len() > MIN_PACKET;
+        let probed = || shared.device.packet_limit(offload::addresses(packet)?.1);
+        if let Some(probed) = is_long.then(probed).flatten() {
+            let mut fitted =
+                Fitted { slots: &mut sealer, limit: probed, shared, now: now.monotonic };
+            offload::segment(
+                virtio,
+                packet,
+                Some(limit.unwrap_or(probed).min(probed)),
+                &mut fitted,
+            );
+        } else {
+            offload::segment(virtio, packet, limit, &mut sealer);
+        }
     }
     sealer.finish();
     out.unroutable().for_each(|packet| answer_unroutable(shared, packet, now.monotonic));
@@ -51,10 +66,10 @@ fn answer_unroutable(shared: &Shared, packet: &[u8], now: Duration) {
     // In this order, since the peer may have come after the packet was dropped.
     if !shared.are_peers_pending.load(Ordering::Acquire)
         && shared.device.peer_for(destination).is_none()
-        && unreachable::may_answer(packet)
+        && icmp::may_answer(packet)
         && shared.icmp_errors.take(now)
     {
-        shared.link.write_icmp_error(&unreachable::error_for(packet));
+        shared.link.write_icmp_error(&icmp::unreachable(packet));
     }
 }
 

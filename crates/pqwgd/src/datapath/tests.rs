@@ -53,7 +53,7 @@ fn configure(shared: &Shared, host: u8, peer: PeerKey, port: u16) {
     let change = Change::new().set_private_key(key(host)).set_peer(peer);
     let mut out = Output::new();
     shared.device.apply(change, clock::now(), &mut out).unwrap();
-    shared.dispatch(&**shared.transport.read(), &mut out);
+    shared.dispatch(&*shared.transport.read(), &mut out);
 }
 
 struct Host {
@@ -78,7 +78,7 @@ fn try_start(host: u8, options: &Options) -> io::Result<Host> {
     let sockets = UdpSockets::bind(0, 0)?;
     let port = sockets.port();
     let device = Arc::new(Device::new([host; 32]));
-    let datapath = Datapath::start(device, Box::new(link), Box::new(sockets), options.clone())?;
+    let datapath = Datapath::start(device, Box::new(link), sockets, options.clone())?;
     Ok(Host { datapath, channel, port })
 }
 
@@ -137,7 +137,7 @@ async fn several_threads_keep_a_flow_in_order() {
 async fn the_port_changes_live() {
     let (one, two) = start_pair(&options(), key(2).public_key().into());
     assert_passes(&one, &two).await;
-    one.datapath.replace_transport(Box::new(UdpSockets::bind(0, 0).unwrap()));
+    one.datapath.edit_transports(|all| all.replace_udp(UdpSockets::bind(0, 0).unwrap()));
     assert_passes(&one, &two).await;
     UdpSocket::bind((Ipv4Addr::UNSPECIFIED, one.port)).expect("the old port is free");
 }
@@ -206,7 +206,7 @@ fn large_packets_cross_whole_without_an_allocation() {
         ours.set_nonblocking(true).unwrap();
         kernel.set_nonblocking(true).unwrap();
         let link = Box::new(Tun::from_parts(ours.into(), format));
-        let sockets = Box::new(UdpSockets::bind(0, 0).unwrap());
+        let sockets = UdpSockets::bind(0, 0).unwrap();
         ports.push(sockets.port());
         let device = Arc::new(Device::new([host; 32]));
         let shared = Shared::new(device, link, sockets, Notices::new(options().wake)).unwrap();
@@ -225,7 +225,7 @@ fn large_packets_cross_whole_without_an_allocation() {
             for (shared, _, worker) in &mut hosts {
                 worker.round(shared, Some(&Default::default())).unwrap();
                 shared.device.run_handshake(clock::now(), &mut out);
-                shared.dispatch(&**shared.transport.read(), &mut out);
+                shared.dispatch(&*shared.transport.read(), &mut out);
             }
             if let Ok(length) = hosts[1].1.recv(&mut arrived) {
                 return assert_eq!(&arrived[..length], frame);

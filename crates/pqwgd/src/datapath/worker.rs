@@ -11,7 +11,7 @@ use super::inbound::Inbound;
 use super::link::{Closed, Frames};
 use super::load::LoadEstimate;
 use super::transport::MAX_SOURCES;
-use super::{Fill, Shared, outbound};
+use super::{Fill, Shared, Transport, outbound};
 use crate::sys::clock;
 
 /// One thread's buffers.
@@ -77,7 +77,7 @@ impl Worker {
         timeout: Option<&Timespec>,
     ) -> Result<Fill, Closed> {
         let guard = shared.transport.read();
-        let transport = &**guard;
+        let transport = &*guard;
         let sources = [shared.interrupt.as_fd(), shared.link.poll_fd()];
         let mut sources: ArrayVec<_, { 2 + MAX_SOURCES }> =
             (sources.into_iter().chain(transport.poll_fds()))

@@ -1,7 +1,7 @@
 //! The part of a configuration that concerns the host.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use pqwg_core::Prefix;
 
@@ -42,6 +42,7 @@ pub(crate) struct Settings {
     pub(super) interface: Interface,
     pub(super) dns: Dns,
     pub(super) has_endpoint_names: bool,
+    pub(super) has_tcp_endpoints: bool,
     /// Allowed IPs that take over from the default route, which the tunnel itself still needs.
     pub(super) catch_all: BTreeSet<Prefix>,
     /// The other allowed IPs.
@@ -57,14 +58,15 @@ impl Settings {
         let allowed_ips = peers.iter().flat_map(|peer| &peer.allowed_ips);
         let specific = allowed_ips.filter(|prefix| !catch_all.contains(prefix)).copied().collect();
         let allowed = Allowed::new(interface, &specific);
-        let has_name = |peer: &&Peer| matches!(peer.endpoint, Some(Endpoint::Name { .. }));
+        let endpoints = || peers.iter().flat_map(|peer| &peer.endpoint);
         Self {
             interface: interface.without_keys(),
             dns: Dns {
                 servers: interface.dns_servers.clone(),
                 search: interface.dns_search.clone(),
             },
-            has_endpoint_names: peers.iter().any(has_name),
+            has_endpoint_names: endpoints().flat_map(Endpoint::names).next().is_some(),
+            has_tcp_endpoints: endpoints().any(Endpoint::has_tcp),
             catch_all: allowed.cut_from(&catch_all),
             specific,
             allowed,
@@ -119,10 +121,9 @@ fn catch_all(peer: &Peer) -> Vec<Prefix> {
         let size =
             |prefix: &Prefix| (1u128 << 127).checked_shr(prefix.length().into()).unwrap_or(0);
         let share: u128 = outermost.iter().map(size).sum();
-        let may_hold_endpoint = match &peer.endpoint {
-            Some(Endpoint::Address(at)) => outermost.iter().any(|prefix| prefix.contains(at.ip())),
-            _ => true,
-        };
+        let is_held = |at: SocketAddr| outermost.iter().any(|prefix| prefix.contains(at.ip()));
+        let may_hold = |it: &Endpoint| it.names().next().is_some() || it.addresses().any(is_held);
+        let may_hold_endpoint = peer.endpoint.as_ref().is_none_or(may_hold);
         let is_default = outermost.first().is_some_and(|prefix| prefix.length() == 0);
         if is_default || (share > 1 << 126 && share < 1 << 127 && may_hold_endpoint) {
             found.extend(outermost);

@@ -1,17 +1,21 @@
 //! [`Privileged`], in this process.
 
+use std::collections::HashSet;
 use std::io;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use nix::sys::socket::SockaddrStorage;
 use parking_lot::Mutex;
 use pqwg_core::{PrivateKey, Suite};
+use socket2::Socket;
 
 use super::monitor::Monitor;
 use super::review::{Review, Reviewer};
 use super::socket::SocketFile;
+use super::sockets::{Ports, Sockets};
 use super::{Binding, Mark, Notify, Opened, Privileged};
 use crate::config::key_edits::{KeyEdits, Outcomes};
 use crate::config::save::save;
@@ -21,7 +25,6 @@ use crate::datapath::{LinkState, Tun, UdpSockets};
 use crate::host::{Host, Resolver, Settings};
 use crate::state::State;
 use crate::sys::thread::Confinement;
-use crate::sys::udp::Uplinks;
 use crate::{DEFAULT_STATE_DIRECTORY, Error};
 
 /// Where a tunnel's packets come from.
@@ -60,23 +63,12 @@ pub(crate) struct Local {
 pub(super) struct Watched {
     /// Hooks run under this lock and may call `wg`, so nothing that serves `wg` takes it.
     pub host: Mutex<Option<Host>>,
-    pub udp: Mutex<Udp>,
+    pub sockets: Mutex<Sockets>,
     pub socket_file: Mutex<Option<SocketFile>>,
 }
 
-#[derive(Default)]
-pub(super) struct Udp {
-    /// The same sockets as the datapath's, so a new mark reaches it too.
-    sockets: Option<UdpSockets>,
-    pub fwmark: u32,
-    /// The mark that our routes and firewall rules expect.
-    pub host_mark: u32,
-    uplinks: Uplinks,
-    pub endpoints: Vec<SocketAddr>,
-}
-
 struct Staged {
-    port: Option<u16>,
+    ports: Ports,
     settings: Settings,
     is_post_quantum: bool,
     to_save: ToSave,
@@ -164,8 +156,9 @@ impl Local {
         }
         self.reviewer.lock().stage(config);
         *self.metrics.lock() = interface.metrics;
+        let named = |port: Option<u16>| port.filter(|&port| port != 0);
         *self.staged.lock() = Some(Staged {
-            port: interface.listen_port.filter(|&port| port != 0),
+            ports: Ports { udp: named(interface.listen_port), tcp: named(interface.listen_tcp) },
             settings: Settings::new(interface, config.peers.iter()),
             is_post_quantum: backup::is_post_quantum(config),
             to_save: ToSave {
@@ -191,7 +184,7 @@ impl Local {
     fn apply_staged(&self, host: &mut Host, endpoints: Vec<SocketAddr>) -> Result<Binding, Error> {
         let staged = self.staged.lock().take().ok_or(Error::Stopped)?;
         let fwmark = host.fwmark(&staged.settings)?.unwrap_or(0);
-        let binding = self.update(host, &staged.settings, staged.port, fwmark, endpoints)?;
+        let binding = self.update(host, &staged.settings, Some(staged.ports), fwmark, endpoints)?;
         self.reviewer.lock().commit();
         if staged.is_post_quantum {
             self.keep_backup();
@@ -206,30 +199,32 @@ impl Local {
         &self,
         host: &mut Host,
         settings: &Settings,
-        port: Option<u16>,
+        ports: Option<Ports>,
         fwmark: u32,
         endpoints: Vec<SocketAddr>,
     ) -> Result<Binding, Error> {
-        let mut udp = self.shared.udp.lock();
-        let sockets = udp.bind(port, fwmark)?;
+        let mut sockets = self.shared.sockets.lock();
+        let ports = ports.unwrap_or(sockets.ports_with(None));
+        let new = sockets.bind(ports, fwmark)?;
         // Datagrams must carry a mark for as long as routes that expect it are in place.
-        let old_mark = udp.fwmark;
+        let old_mark = sockets.fwmark;
         if fwmark != 0 {
-            udp.set_mark(fwmark)?;
+            sockets.set_mark(fwmark)?;
         }
         let updated = host.update(settings, &endpoints);
-        if let Err(error) = udp.set_mark(if updated.is_ok() { fwmark } else { old_mark }) {
+        if let Err(error) = sockets.set_mark(if updated.is_ok() { fwmark } else { old_mark }) {
             tracing::warn!("{error}");
         }
         let mut mtu = updated?;
         if self.manages_host {
-            udp.host_mark = fwmark;
+            sockets.host_mark = fwmark;
         } else if let Some(link) = self.link_state() {
             mtu = link.mtu;
         }
-        udp.endpoints = endpoints;
-        let binding = udp.switch_to(sockets);
-        udp.set_uplinks(host.uplinks());
+        sockets.endpoints = endpoints;
+        sockets.is_port_fixed |= ports.udp.is_some();
+        let binding = sockets.switch_to(new);
+        sockets.set_uplinks(host.uplinks());
         Ok(Binding { mtu: Some(mtu), ..binding })
     }
 
@@ -294,16 +289,21 @@ impl Privileged for Local {
         let fwmark = host.fwmark(&staged.settings)?.unwrap_or(0);
         // A hook may have yet to free the port. `apply` moves to it.
         let has_pre_up = host.has_pre_up();
-        let port = staged.port.filter(|_| !has_pre_up).unwrap_or(0);
+        let port = staged.ports.udp.filter(|_| !has_pre_up).unwrap_or(0);
         let sockets = UdpSockets::bind(port, fwmark).map_err(Error::Network)?;
         let ours = sockets.try_clone().map_err(Error::Network)?;
-        *self.shared.udp.lock() = Udp { sockets: Some(ours), fwmark, ..Udp::default() };
+        *self.shared.sockets.lock() = Sockets::new(ours, fwmark);
         let tun = self.tun.lock().as_ref().map(Tun::try_clone).transpose().map_err(Error::Link)?;
         Ok(Opened { tun, link_name: self.link_name(), sockets, has_pre_up })
     }
 
     fn load_state(&self) -> Option<State> {
-        State::load(&self.state_file()?)
+        let mut state = State::load(&self.state_file()?)?;
+        // Another hub may have the address by now, and a call from here would take its clients.
+        if let Ok(ours) = own_addresses() {
+            state.peers.retain(|_, last| last.local.is_none_or(|local| ours.contains(&local)));
+        }
+        Some(state)
     }
 
     fn pre_up(&self) -> Result<(), Error> {
@@ -323,15 +323,15 @@ impl Privileged for Local {
             HostChange::Configuration => self.apply_staged(host, endpoints),
             HostChange::Settings(settings) => {
                 // Unless the new routes need another, the mark may be one that `wg` set.
-                let in_use = self.shared.udp.lock().fwmark;
+                let in_use = self.shared.sockets.lock().fwmark;
                 let needed = host.fwmark(&settings)?.filter(|_| self.manages_host);
                 self.update(host, &settings, None, needed.unwrap_or(in_use), endpoints)
             }
             HostChange::Routes { add, remove } => {
                 host.change_routes(&add, &remove)?;
-                let mut udp = self.shared.udp.lock();
-                udp.set_uplinks(host.uplinks());
-                Ok(udp.switch_to(None))
+                let mut sockets = self.shared.sockets.lock();
+                sockets.set_uplinks(host.uplinks());
+                Ok(sockets.switch_to(Default::default()))
             }
         }
     }
@@ -342,20 +342,32 @@ impl Privileged for Local {
     }
 
     fn rebind(&self, port: Option<u16>, mark: Mark) -> Result<Binding, Error> {
-        let mut udp = self.shared.udp.lock();
+        let mut sockets = self.shared.sockets.lock();
         let (fwmark, to_save) = match mark {
-            Mark::Keep => (udp.fwmark, None),
+            Mark::Keep => (sockets.fwmark, None),
             Mark::Set(mark) => (mark, Some(mark)),
-            Mark::Default => (udp.host_mark, Some(0)),
+            Mark::Default => (sockets.host_mark, Some(0)),
         };
-        let sockets = udp.bind(port, fwmark)?;
-        udp.set_mark(fwmark)?;
+        let new = sockets.bind(sockets.ports_with(port), fwmark)?;
+        sockets.set_mark(fwmark)?;
+        sockets.is_port_fixed |= port.is_some_and(|port| port != 0);
         if let Some((interface, mark)) = self.to_save.lock().interface.as_mut().zip(to_save) {
             interface.fwmark = Some(mark).filter(|&mark| mark != 0);
         }
         // The host's rules must follow.
         self.wake_monitor();
-        Ok(udp.switch_to(sockets))
+        Ok(sockets.switch_to(new))
+    }
+
+    fn replace_source_port(&self) -> Result<Option<UdpSockets>, Error> {
+        let mut sockets = self.shared.sockets.lock();
+        let port = (!sockets.is_port_fixed).then_some(0);
+        let new = sockets.bind(sockets.ports_with(port), sockets.fwmark)?;
+        Ok(sockets.switch_to(new).sockets)
+    }
+
+    fn tcp_socket(&self, is_ipv6: bool) -> io::Result<Socket> {
+        self.shared.sockets.lock().tcp_socket(is_ipv6)
     }
 
     fn link_state(&self) -> Option<LinkState> {
@@ -375,7 +387,7 @@ impl Privileged for Local {
     }
 
     fn follow_endpoints(&self, endpoints: Vec<SocketAddr>) {
-        self.shared.udp.lock().endpoints = endpoints;
+        self.shared.sockets.lock().endpoints = endpoints;
         self.wake_monitor();
     }
 
@@ -424,7 +436,7 @@ impl Privileged for Local {
         live.peers = peers;
         live.interface.private_keys.retain(|key| key.suite() != Suite::WireGuard);
         live.interface.private_keys.extend(classical_key);
-        live.interface.listen_port = self.shared.udp.lock().sockets.as_ref().map(UdpSockets::port);
+        live.interface.listen_port = self.shared.sockets.lock().udp_port();
         // A deleted link has no addresses, and the file must not lose them.
         if self.manages_host
             && self.link_state().is_some()
@@ -445,7 +457,7 @@ impl Privileged for Local {
         if !is_broken && let Some(host) = host.as_mut() {
             host.pre_down();
         }
-        *self.shared.udp.lock() = Udp::default();
+        *self.shared.sockets.lock() = Sockets::default();
         drop(self.tun.lock().take());
         let has_backup = self.has_backup.swap(false, Ordering::Relaxed);
         if let Some(path) = self.config_file.as_ref().filter(|_| has_backup) {
@@ -455,42 +467,10 @@ impl Privileged for Local {
     }
 }
 
-impl Udp {
-    /// Sockets on another port, twice over, which nothing uses yet.
-    fn bind(&self, port: Option<u16>, fwmark: u32) -> Result<Option<[UdpSockets; 2]>, Error> {
-        let current = self.sockets.as_ref().ok_or(Error::Stopped)?.port();
-        let Some(port) = port.filter(|&port| port != current) else { return Ok(None) };
-        let sockets = UdpSockets::bind(port, fwmark).map_err(Error::Network)?;
-        if self.uplinks != Uplinks::default() {
-            sockets.set_uplinks(self.uplinks).map_err(Error::Network)?;
-        }
-        Ok(Some([sockets.try_clone().map_err(Error::Network)?, sockets]))
-    }
-
-    fn set_mark(&mut self, fwmark: u32) -> Result<(), Error> {
-        if let Some(sockets) = self.sockets.as_ref().filter(|_| fwmark != self.fwmark) {
-            sockets.set_mark(fwmark).map_err(Error::Network)?;
-            self.fwmark = fwmark;
-        }
-        Ok(())
-    }
-
-    /// It fails only if a link has just gone, and then the monitor will choose another.
-    pub fn set_uplinks(&mut self, uplinks: Uplinks) {
-        let Some(sockets) = self.sockets.as_ref().filter(|_| uplinks != self.uplinks) else {
-            return;
-        };
-        self.uplinks = uplinks;
-        if let Err(error) = sockets.set_uplinks(uplinks) {
-            tracing::warn!("{error}");
-        }
-    }
-
-    fn switch_to(&mut self, new: Option<[UdpSockets; 2]>) -> Binding {
-        let sockets = new.map(|[ours, theirs]| {
-            self.sockets = Some(ours);
-            theirs
-        });
-        Binding { sockets, fwmark: self.fwmark, mtu: None }
-    }
+fn own_addresses() -> nix::Result<HashSet<IpAddr>> {
+    let ip = |address: SockaddrStorage| {
+        let v4 = address.as_sockaddr_in().map(|it| it.ip().into());
+        v4.or(address.as_sockaddr_in6().map(|it| it.ip().into()))
+    };
+    Ok(nix::ifaddrs::getifaddrs()?.filter_map(|link| ip(link.address?)).collect())
 }

@@ -9,6 +9,7 @@ mod local;
 mod monitor;
 mod review;
 mod socket;
+mod sockets;
 #[cfg(test)]
 mod tests;
 
@@ -17,6 +18,7 @@ use std::net::{IpAddr, SocketAddr, TcpListener};
 
 use pqwg_core::PrivateKey;
 use serde::{Deserialize, Serialize};
+use socket2::Socket;
 
 pub(crate) use local::{LinkSource, Local};
 pub(crate) use review::Review;
@@ -57,6 +59,12 @@ pub(crate) trait Privileged: Send + Sync {
 
     /// Changes the port or the mark for `wg`. Port 0 picks a new one. It never waits for a hook.
     fn rebind(&self, port: Option<u16>, mark: Mark) -> Result<Binding, Error>;
+
+    /// Sockets on another UDP port, unless somebody has named this one.
+    fn replace_source_port(&self) -> Result<Option<UdpSockets>, Error>;
+
+    /// One for a `tcp://` endpoint, which has yet to connect.
+    fn tcp_socket(&self, is_ipv6: bool) -> io::Result<Socket>;
 
     /// `None` if the link is gone, or is no interface.
     fn link_state(&self) -> Option<LinkState>;
@@ -110,6 +118,8 @@ pub(crate) struct Opened {
 pub(crate) struct Binding {
     /// For a new port. The old one is free once the caller closes its own sockets too.
     pub sockets: Option<UdpSockets>,
+    /// The same for `ListenTCP`. There are none once it is off.
+    pub listeners: Option<Vec<Socket>>,
     /// 0 is no mark.
     pub fwmark: u32,
     pub mtu: Option<u16>,

@@ -113,17 +113,17 @@ fn repair(shared: &Watched) -> Duration {
     let mut host = shared.host.lock();
     let Some(host) = host.as_mut() else { return Duration::ZERO };
     let start = clock::monotonic();
-    let udp = shared.udp.lock();
-    let (mark, endpoints) = (udp.fwmark, udp.endpoints.clone());
-    drop(udp);
+    let sockets = shared.sockets.lock();
+    let (mark, endpoints) = (sockets.fwmark, sockets.endpoints.clone());
+    drop(sockets);
     match host.follow_fwmark(mark) {
-        Ok(true) => shared.udp.lock().host_mark = mark,
+        Ok(true) => shared.sockets.lock().host_mark = mark,
         Ok(false) => {}
         Err(error) => tracing::warn!("the host's rules keep the old mark: {error}"),
     }
     if let Err(error) = host.repair(&endpoints) {
         tracing::warn!("cannot restore the host's settings: {error}");
     }
-    shared.udp.lock().set_uplinks(host.uplinks());
+    shared.sockets.lock().set_uplinks(host.uplinks());
     clock::monotonic().saturating_sub(start)
 }

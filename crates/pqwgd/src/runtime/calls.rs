@@ -106,6 +106,9 @@ impl Runtime {
 
     pub(super) fn change_host(&mut self, plan: &mut Plan) -> Result<(), Error> {
         let Some(change) = plan.host.take() else { return Ok(()) };
+        if plan.uses_tcp() {
+            self.enable_tcp().map_err(Error::System)?;
+        }
         let endpoints = match change {
             HostChange::Routes { .. } => Vec::new(),
             _ => self.addresses().into_iter().chain(plan.addresses()).collect(),
@@ -163,15 +166,21 @@ impl Runtime {
         Ok(())
     }
 
-    fn adopt(&mut self, Binding { sockets, fwmark, mtu }: Binding) {
+    fn adopt(&mut self, Binding { sockets, listeners, fwmark, mtu }: Binding) {
         if let Some(sockets) = sockets {
             self.handle.set_port(sockets.port());
-            self.datapath.replace_transport(Box::new(sockets));
+            self.datapath.edit_transports(|transports| transports.replace_udp(sockets));
+            self.device.forget_local_addresses();
+        }
+        if let Some(listeners) = listeners {
+            // The connections that the old ones accepted go on.
+            self.tcp.listeners = listeners;
         }
         if self.fwmark != fwmark {
             self.fwmark = fwmark;
             // Another mark can mean other routes.
             self.device.forget_local_addresses();
+            self.tcp.follow_mark();
         }
         self.set_mtu(mtu.unwrap_or(self.mtu));
     }
@@ -186,20 +195,25 @@ impl Runtime {
             let peers = peers.iter().map(|&peer| self.control.peer_config(peer));
             self.change_core(peers.fold(Change::new(), Change::set_peer));
         }
-        for peer in actions.connect {
-            self.drive(|device, now, out| device.connect(peer, now, out));
+        for (peer, path) in actions.connect {
+            self.drive(|device, now, out| {
+                path.into_iter().for_each(|path| device.set_path(peer, path, now, out));
+                device.connect(peer, now, out);
+            });
         }
         for (peer, name) in actions.lookups {
             self.dns.look_up(peer, &name);
         }
         for (peer, former) in actions.renamed {
             self.state_file.rename(former, peer);
+            [peer, former].into_iter().for_each(|name| self.follow_tcp_path(name));
             if let Some(callers) = self.connecting.remove(&former) {
                 self.connecting.insert(peer, callers);
             }
             let _ = self.subscribers.send(Event::KeyChanged { peer, former });
         }
         for peer in actions.removed {
+            self.follow_tcp_path(peer);
             self.settle_connects(peer, || Err(Error::UnknownPeer(peer)));
         }
         for peer in actions.ignored {

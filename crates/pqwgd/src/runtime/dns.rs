@@ -81,16 +81,19 @@ impl Dns {
     pub fn look_up_briefly<'a>(
         &mut self,
         names: impl Iterator<Item = (Fingerprint, &'a Endpoint)>,
-    ) -> HashMap<Fingerprint, SocketAddr> {
+    ) -> HashMap<Fingerprint, Vec<(Endpoint, Vec<SocketAddr>)>> {
         names.for_each(|(peer, name)| self.look_up(peer, name));
-        let (deadline, mut found) = (clock::monotonic() + START_WAIT, HashMap::new());
+        let (deadline, mut found) = (clock::monotonic() + START_WAIT, HashMap::<_, Vec<_>>::new());
         loop {
             let now = clock::monotonic();
             self.start_due(now);
             let wait = deadline.checked_sub(now).filter(|_| self.running > 0);
             let Some(answer) = wait.and_then(|wait| self.next_answer(wait)) else { return found };
-            if let Some(&address) = answer.addresses.first() {
-                found.extend(answer.peers.into_iter().map(|peer| (peer, address)));
+            for peer in answer.peers.into_iter().filter(|_| !answer.addresses.is_empty()) {
+                found
+                    .entry(peer)
+                    .or_default()
+                    .push((answer.name.clone(), answer.addresses.clone()));
             }
         }
     }
@@ -163,7 +166,7 @@ impl Dns {
         let started = thread::Builder::new().name("pqwg-dns".into()).spawn(move || {
             let result = match &asked {
                 Endpoint::Name { host, port } => privileged.resolve(host, *port),
-                Endpoint::Address(address) => Ok(vec![*address]),
+                other => Ok(other.addresses().collect()),
             };
             let _ = results.send((asked, result));
             handle.wake();

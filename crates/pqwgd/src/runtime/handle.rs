@@ -1,6 +1,6 @@
 //! How other threads and tasks reach the event loop.
 
-use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU16, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::Duration;
 
@@ -20,6 +20,8 @@ struct Shared {
     inbox: mpsc::Sender<Message>,
     alarm: Alarm,
     port: AtomicU16,
+    /// The application has asked for the port, and may have told others.
+    is_port_known: AtomicBool,
     phase: watch::Sender<Phase>,
     ending: OnceLock<Ending>,
 }
@@ -64,7 +66,8 @@ impl Handle {
     pub(super) fn new(alarm: Alarm) -> (Handle, mpsc::Receiver<Message>) {
         let (inbox, receiver) = mpsc::channel();
         let phase = watch::Sender::new(Phase::Opening);
-        let shared = Shared { inbox, alarm, port: 0.into(), phase, ending: OnceLock::new() };
+        let (port, is_port_known, ending) = Default::default();
+        let shared = Shared { inbox, alarm, port, is_port_known, phase, ending };
         (Handle(Arc::new(shared)), receiver)
     }
 
@@ -116,6 +119,14 @@ impl Handle {
 
     pub fn port(&self) -> u16 {
         self.0.port.load(Ordering::Relaxed)
+    }
+
+    pub fn note_port_is_known(&self) {
+        self.0.is_port_known.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn is_port_known(&self) -> bool {
+        self.0.is_port_known.load(Ordering::Relaxed)
     }
 
     pub(super) fn set_port(&self, port: u16) {

@@ -9,19 +9,20 @@ use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::thread;
 
-use pqwg_core::Device;
+use pqwg_core::{Device, Protocol};
 use tokio::sync::{broadcast, oneshot};
 
 use super::handle::Message;
-use super::{Calls, Dns, Ending, Event, Handle, Phase, Runtime, StateFile, address_of, events};
+use super::{Calls, Dns, Ending, Event, Handle, Phase, Runtime, StateFile, events};
 use crate::Error;
-use crate::config::{Config, Endpoint, Peer};
-use crate::control::endpoint_name;
+use crate::config::{Config, Peer};
+use crate::control::endpoint_text;
 use crate::datapath::{self, Datapath, Link};
 use crate::host::DEFAULT_MTU;
 use crate::privileged::Privileged;
 use crate::status::Isolation;
 use crate::sys::alarm::Alarm;
+use crate::sys::clock;
 use crate::sys::thread::{Confinement, Joined, join_on_drop};
 
 /// Serves metrics until what it returns is dropped.
@@ -36,6 +37,8 @@ pub(crate) struct Options {
     pub has_state_file: bool,
     pub threads: Option<NonZeroUsize>,
     pub cores: NonZeroUsize,
+    /// Over TCP.
+    pub max_connections: usize,
     pub confinement: Confinement,
     pub isolation: Option<Isolation>,
     /// Called once a whole configuration has been applied and freed.
@@ -125,8 +128,7 @@ fn run(
     let Options { threads, cores, confinement, .. } = options.clone();
     let wake = Arc::new(move || woken.wake());
     let datapath_options = datapath::Options { threads, cores, confinement, wake };
-    let datapath =
-        Datapath::start(device.clone(), link, Box::new(opened.sockets), datapath_options);
+    let datapath = Datapath::start(device.clone(), link, opened.sockets, datapath_options);
     let datapath = datapath.map_err(Error::Network)?;
 
     let (subscribers, events) = broadcast::channel(events::BACKLOG);
@@ -147,6 +149,8 @@ fn run(
         metrics: None,
         next_timeout: None,
         next_expiry: None,
+        tcp: Default::default(),
+        source_port: Default::default(),
         state_file,
         key_writes: Default::default(),
         host_routes: Default::default(),
@@ -158,7 +162,7 @@ fn run(
     runtime.early_changes = Some(Vec::new());
     runtime.wait_for(Calls::Proceed, |privileged| privileged.pre_up())??;
     // Names are looked up before the host's routes and DNS change.
-    plan.resolve(&runtime.dns.look_up_briefly(plan.names()));
+    plan.resolve(runtime.dns.look_up_briefly(plan.names()));
     // The metrics may listen on the tunnel's own address.
     runtime.change_host(&mut plan)?;
     runtime.carry_out(plan)?;
@@ -181,16 +185,19 @@ fn run(
 impl Runtime {
     /// Writes what outlasts the run.
     fn finish(self) -> Result<(), Error> {
-        let Runtime { options, inbox, calls, control, device, datapath, state_file, .. } = self;
-        drop((inbox, calls, datapath));
+        let Runtime { options, inbox, calls, control, device, datapath, tcp, state_file, .. } =
+            self;
+        drop((inbox, calls, datapath, tcp));
         state_file.close(&control, &device);
         if !control.interface().save_config {
             return Ok(());
         }
-        // An endpoint's name stays a name.
+        // A name or a list stays, and a connection that we accepted can't be called back.
         let as_it_runs = |peer: &Peer| {
-            let in_use = || address_of(&device, peer.key.fingerprint()).map(Endpoint::Address);
-            let endpoint = endpoint_name(peer).cloned().or_else(in_use);
+            let path = device.peer(peer.key.fingerprint(), clock::now()).and_then(|it| it.path);
+            let in_use =
+                path.filter(|path| path.protocol == Protocol::Udp).map(|it| it.remote.into());
+            let endpoint = endpoint_text(peer).cloned().or(in_use);
             // The file has these already.
             let (own_key, next_key, next_own_key, invitation) = Default::default();
             Peer { endpoint, own_key, next_key, next_own_key, invitation, ..peer.clone() }

@@ -20,7 +20,9 @@ mod keys;
 mod life_cycle;
 mod peers;
 mod queries;
+mod source_port;
 mod state_file;
+mod tcp;
 #[cfg(test)]
 mod tests;
 
@@ -42,7 +44,9 @@ use handle::{Message, Reply};
 use keys::KeyWrites;
 pub(crate) use life_cycle::{Options, Running, Started, spawn};
 pub(crate) use queries::{Overview, Page};
+use source_port::SourcePort;
 use state_file::StateFile;
+use tcp::Tcp;
 
 use crate::Error;
 use crate::control::{Control, wg};
@@ -81,6 +85,8 @@ pub(crate) struct Runtime {
     next_timeout: Option<Duration>,
     next_expiry: Option<Duration>,
     dns: Dns,
+    tcp: Tcp,
+    source_port: SourcePort,
     state_file: StateFile,
     key_writes: KeyWrites,
     host_routes: Throttle,
@@ -156,8 +162,10 @@ impl Runtime {
                 [self.next_timeout, self.next_expiry, self.dns.due(), self.host_routes.due()];
             let writes =
                 [self.state_file.due(), self.key_writes.throttle.due().filter(|_| may_store_keys)];
-            let deadline = timers.into_iter().chain(writes).flatten().min();
-            if let Err(error) = self.handle.alarm().wait(&[], deadline) {
+            let now = clock::monotonic();
+            let deadline =
+                timers.into_iter().chain(writes).chain([self.tcp.due(now)]).flatten().min();
+            if let Err(error) = self.handle.alarm().wait(&self.tcp.poll_fds(now), deadline) {
                 self.handle.end(Ending::Died(format!("cannot wait for a timer: {error}")));
             }
         }
@@ -175,7 +183,7 @@ impl Runtime {
             Message::Query(query) => query(self),
             Message::Host(HostEvent::SocketRemoved) => self.handle.end(Ending::SocketRemoved),
             Message::Host(HostEvent::PathsChanged) => {
-                self.device.forget_local_addresses();
+                self.drive(Device::network_changed);
                 self.dns.cut_pauses_short();
                 self.follow_link();
             }
@@ -212,6 +220,7 @@ impl Runtime {
             }
         }
         self.dns.start_due(now);
+        self.serve_tcp(now);
         self.state_file.write_if_due(now, &self.control, &self.device);
         if self.host_routes.take(now, ROUTES_PAUSE) && ROUTES_FOLLOW_PEERS {
             self.options.privileged.follow_endpoints(self.addresses());
@@ -245,10 +254,11 @@ impl Runtime {
         }
     }
 
-    /// The addresses in use for all peers, each once.
+    /// The addresses that all peers have or may be called at, each once.
     fn addresses(&self) -> Vec<SocketAddr> {
         let in_use = |peer: &crate::config::Peer| address_of(&self.device, peer.key.fingerprint());
         let mut addresses: Vec<_> = self.control.peers().filter_map(in_use).collect();
+        addresses.extend(self.control.configured_addresses());
         addresses.sort_unstable();
         addresses.dedup();
         addresses

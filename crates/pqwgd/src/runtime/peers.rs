@@ -3,12 +3,12 @@
 use std::mem;
 use std::net::SocketAddr;
 
-use pqwg_core::{DropCause, Fingerprint, PeerStatus};
+use pqwg_core::{Change, DropCause, Fingerprint, Path, PeerStatus};
 
 use super::events::reason_for;
-use super::{Event, Runtime, address_of};
+use super::{Event, Runtime};
 use crate::config::Endpoint;
-use crate::control::{EndpointState, Logged, endpoint_address, endpoint_name};
+use crate::control::{EndpointState, Logged, endpoint_names};
 use crate::status::{Cause, Dropped};
 use crate::sys::clock;
 use crate::{Error, Reason};
@@ -22,7 +22,8 @@ impl Runtime {
                 Event::Connected { peer }
             }
             Core::EndpointChanged { peer, endpoint, .. } => {
-                tracing::debug!(peer = self.log_name(peer), %endpoint, "the peer has moved");
+                self.log_move(peer);
+                self.follow_tcp_path(peer);
                 self.on_moved();
                 Event::EndpointChanged { peer, endpoint }
             }
@@ -62,6 +63,8 @@ impl Runtime {
                 let packet = Dropped::Packet { source, destination };
                 return self.on_drop(Cause::Core(cause), peer, packet);
             }
+            Core::FailbackFailed { peer, .. } => return self.on_silence(peer, true),
+            Core::PacketLimitChanged { peer, .. } => return self.log_packet_limit(peer),
             Core::KeyUpdateWaiting { .. } => return self.key_writes.throttle.is_wanted = true,
             Core::KeyChangeRefused { peer, how, .. } => return self.log_refusal(peer, how),
             _ => return,
@@ -73,12 +76,14 @@ impl Runtime {
     fn on_connected(&mut self, peer: Fingerprint) {
         self.settle_connects(peer, || Ok(()));
         self.note_keys_in_use(peer);
+        self.follow_tcp_path(peer);
+        self.trust_source_port(peer);
         let Some(metadata) = self.control.metadata_mut(peer) else { return };
         let before = mem::replace(&mut metadata.endpoint_state, EndpointState::Confirmed);
         if mem::replace(&mut metadata.logged, Logged::Connected) == Logged::Connected {
             tracing::debug!(peer = self.log_name(peer), "rekeyed");
         } else {
-            let endpoint = address_of(&self.device, peer).map(tracing::field::display);
+            let endpoint = self.path_to(peer).map(tracing::field::display);
             tracing::info!(peer = self.log_name(peer), endpoint, "connected");
         }
         if before != EndpointState::Confirmed {
@@ -93,12 +98,11 @@ impl Runtime {
 
     /// Returns the reason as the application should see it.
     fn on_failure(&mut self, peer: Fingerprint, mut reason: Reason) -> Reason {
-        let Some(metadata) = self.control.metadata_mut(peer) else { return reason };
-        let is_silence = matches!(reason, Reason::NoEndpoint | Reason::NoReply);
-        if is_silence && metadata.unresolved {
+        let has_called = reason == Reason::NoReply;
+        let is_silence = has_called || reason == Reason::NoEndpoint;
+        if is_silence && self.control.is_unresolved(peer) {
             reason = Reason::NameNotResolved;
         }
-        let is_restored = metadata.endpoint_state == EndpointState::Restored;
         let now = clock::now();
         if let Some(state) = self.device.peer(peer, now) {
             let is_loop = match reason {
@@ -114,15 +118,49 @@ impl Runtime {
             self.log_failure(peer, &state, reason);
         }
 
-        let Some(settings) = self.control.peer(peer).filter(|_| is_silence) else { return reason };
-        if let Some(name) = endpoint_name(settings) {
-            self.dns.look_up(peer, name);
-        }
-        // It is no longer where the last run saw it.
-        if let Some(configured) = endpoint_address(settings).filter(|_| is_restored) {
-            self.drive(|device, now, out| device.set_endpoint(peer, configured, now, out));
+        if is_silence {
+            self.on_silence(peer, has_called);
         }
         reason
+    }
+
+    /// Either end of the way may have changed.
+    fn on_silence(&mut self, peer: Fingerprint, has_called: bool) {
+        for name in self.control.peer(peer).into_iter().flat_map(endpoint_names) {
+            self.dns.look_up(peer, name);
+        }
+        if has_called {
+            self.doubt_source_port(peer);
+        }
+    }
+
+    fn path_to(&self, peer: Fingerprint) -> Option<Path> {
+        self.device.peer(peer, clock::now())?.path
+    }
+
+    /// Clients roam all the time, but a move within a list is news.
+    fn log_move(&self, peer: Fingerprint) {
+        let Some(status) = self.device.peer(peer, clock::now()) else { return };
+        let endpoint = status.path.map(tracing::field::display);
+        if status.config.endpoints.len() > 1 {
+            tracing::info!(peer = self.log_name(peer), endpoint, "switched to another endpoint");
+        } else {
+            tracing::debug!(peer = self.log_name(peer), endpoint, "the peer has moved");
+        }
+    }
+
+    fn log_packet_limit(&self, peer: Fingerprint) {
+        let Some(status) = self.device.peer(peer, clock::now()) else { return };
+        let peer = self.log_name(peer);
+        match status.path_mtu.zip(status.packet_limit) {
+            Some((mtu, limit)) => {
+                tracing::info!(
+                    peer,
+                    "the path's MTU is {mtu}, so packets are made to fit {limit} bytes"
+                );
+            }
+            None => tracing::info!(peer, "the path carries full-sized packets again"),
+        }
     }
 
     fn log_failure(&mut self, peer: Fingerprint, state: &PeerStatus, mut reason: Reason) {
@@ -146,29 +184,20 @@ impl Runtime {
 
     /// Acts on a lookup for `peer`, which may have connected or been changed meanwhile.
     pub(super) fn on_resolved(&mut self, peer: Fingerprint, name: &Endpoint, found: &[SocketAddr]) {
-        let has_name = self.control.peer(peer).and_then(endpoint_name) == Some(name);
+        let has_name = |settings| endpoint_names(settings).any(|it| it == name);
+        let has_name = self.control.peer(peer).is_some_and(has_name);
         let Some(metadata) = self.control.metadata_mut(peer).filter(|_| has_name) else { return };
-        if found.is_empty() {
-            if metadata.unresolved {
+        let Some(address) = found.first() else {
+            if metadata.resolved.get(name).is_empty() {
                 self.dns.look_up(peer, name);
             }
             return;
-        }
-        let is_first = mem::take(&mut metadata.unresolved);
-        let Some(status) = self.device.peer(peer, clock::now()) else { return };
-
-        let (current, is_failing) = (status.config.endpoint, status.failure.is_some());
-        let next = choose(found, current, is_failing && !is_first);
-        let Some(address) = next.filter(|_| (is_first || is_failing) && next != current) else {
-            return;
         };
-        if current.is_some_and(|current| found.contains(&current)) {
-            tracing::debug!(peer = self.log_name(peer), %address, "trying another address");
-        } else {
+        if metadata.resolved.set(name, found) {
             tracing::info!(peer = self.log_name(peer), %address, "resolved {name}");
+            self.host_routes.is_wanted = true;
+            self.change_core(Change::new().set_peer(self.control.peer_config(peer)));
         }
-        self.host_routes.is_wanted = true;
-        self.drive(|device, now, out| device.set_endpoint(peer, address, now, out));
     }
 
     /// What the log calls `peer`.
@@ -176,21 +205,4 @@ impl Runtime {
         let name = self.control.peer(peer).and_then(|peer| peer.name.clone());
         name.unwrap_or_else(|| peer.to_string())
     }
-}
-
-/// A name's addresses take turns while handshakes fail, so one dead family doesn't hide the other.
-fn choose(found: &[SocketAddr], current: Option<SocketAddr>, move_on: bool) -> Option<SocketAddr> {
-    let position = found.iter().position(|&address| Some(address) == current);
-    let next = position.map_or(0, |position| position + usize::from(move_on));
-    found.get(next).or(found.first()).copied()
-}
-
-#[test]
-fn addresses_take_turns_only_while_handshakes_fail() {
-    let [a, b, gone] = [1, 2, 3].map(|last| SocketAddr::from(([192, 0, 2, last], 1)));
-    assert_eq!(choose(&[a, b], None, false), Some(a));
-    assert_eq!(choose(&[a, b], Some(gone), true), Some(a));
-    assert_eq!(choose(&[a, b], Some(b), false), Some(b));
-    assert_eq!(choose(&[a, b], Some(a), true), Some(b));
-    assert_eq!(choose(&[a, b], Some(b), true), Some(a));
 }

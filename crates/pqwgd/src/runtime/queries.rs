@@ -7,7 +7,7 @@ use pqwg_core::{Counters, PresharedKey, PrivateKey, Suite};
 use super::Runtime;
 use super::events::reason_for;
 use crate::config::Peer;
-use crate::control::{Logged, Metadata, endpoint_name};
+use crate::control::{Logged, Metadata, endpoint_text};
 use crate::datapath::SocketDrops;
 use crate::sys::clock;
 use crate::{KeyStatus, PeerStatus, Reason, Status};
@@ -93,7 +93,7 @@ impl Runtime {
         let is_looping = self.drops.is_looping(&state, now.monotonic);
         let reason = (self.control.refusal(peer).or(Reason::while_invited(peer, now.wall)))
             .or(is_looping.then_some(Reason::RoutingLoop))
-            .or_else(|| reason(&state, metadata));
+            .or_else(|| reason(&state, peer, metadata));
         let config = state.config;
         let own_key = state.own_key_in_use.or(self.state_file.own_key(config.key.fingerprint()));
         let has_old_keys = !self.control.interface().old_private_keys.is_empty();
@@ -103,7 +103,11 @@ impl Runtime {
             fingerprint: config.key.fingerprint(),
             has_preshared_key: config.preshared_key.is_some(),
             endpoint: config.endpoint,
-            endpoint_name: endpoint_name(peer).map(ToString::to_string),
+            endpoint_name: endpoint_text(peer).map(ToString::to_string),
+            transport: state.path.map(|path| path.protocol),
+            path_mtu: state.path_mtu,
+            packet_limit: state.packet_limit,
+            round_trip: state.round_trip,
             allowed_ips: config.allowed_ips,
             persistent_keepalive: config.persistent_keepalive,
             connected: reason.is_none(),
@@ -125,10 +129,12 @@ impl Runtime {
 }
 
 /// Why a peer is not connected, if it is not.
-fn reason(state: &pqwg_core::PeerStatus, metadata: &Metadata) -> Option<Reason> {
+fn reason(state: &pqwg_core::PeerStatus, peer: &Peer, metadata: &Metadata) -> Option<Reason> {
     match (state.failure.map(reason_for), state.config.endpoint) {
         _ if state.connected && !state.unresponsive => None,
-        (None | Some(Reason::NoEndpoint | Reason::NoReply), _) if metadata.unresolved => {
+        (None | Some(Reason::NoEndpoint | Reason::NoReply), _)
+            if metadata.resolved.lacks_all(peer) =>
+        {
             Some(Reason::NameNotResolved)
         }
         (None, None) => Some(Reason::NoEndpoint),

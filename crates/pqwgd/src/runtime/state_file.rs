@@ -119,7 +119,7 @@ impl StateFile {
         let peers = control.last_endpoints(|peer| {
             let status = device.peer(peer, now)?;
             self.last_seen.extend(status.last_heard.map(|time| (peer, time)));
-            status.config.endpoint
+            status.path
         });
         let clock = ClockMark::new(now.wall, device.last_timestamp());
         let (last_seen, own_keys) = (self.last_seen.clone(), self.own_keys.clone());

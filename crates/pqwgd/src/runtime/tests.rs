@@ -235,6 +235,7 @@ async fn follow(steps: Vec<(Step, bool)>) {
         threads: None,
         cores: NonZeroUsize::MIN,
         confinement: Default::default(),
+        max_connections: 0,
         isolation: None,
         after_large_change: || {},
         serve_metrics: |_, _, _| unreachable!(),

@@ -4,6 +4,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use pqwg_core::Protocol;
 use serde::{Deserialize, Serialize};
 
 use super::key_change::{from_names, key_change_names};
@@ -70,6 +71,14 @@ struct Peer {
     key_change: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     refusal: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    transport: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    path_mtu: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    packet_limit: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    round_trip_us: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -197,6 +206,10 @@ impl From<&PeerStatus> for Peer {
             next_key: peer.next_key.map(|key| key.to_string()),
             key_change: key_change.map(str::to_owned),
             refusal: refusal.flatten().map(str::to_owned),
+            transport: peer.transport.map(|it| it.name().to_owned()),
+            path_mtu: peer.path_mtu,
+            packet_limit: peer.packet_limit,
+            round_trip_us: peer.round_trip.map(|time| time.as_micros() as u64),
         }
     }
 }
@@ -205,6 +218,7 @@ impl Peer {
     fn parse(self) -> Option<PeerStatus> {
         let prefixes = self.allowed_ips.iter().map(|prefix| prefix.parse().ok());
         let call = |call: Call| Some((call.source, from_seconds(call.time)?));
+        let is_transport = |it: &Protocol| self.transport.as_deref() == Some(it.name());
         Some(PeerStatus {
             allowed_ips: prefixes.collect::<Option<_>>()?,
             name: self.name,
@@ -213,6 +227,10 @@ impl Peer {
             has_preshared_key: self.has_preshared_key,
             endpoint: self.endpoint,
             endpoint_name: self.endpoint_name,
+            transport: Protocol::ALL.iter().copied().find(is_transport),
+            path_mtu: self.path_mtu,
+            packet_limit: self.packet_limit,
+            round_trip: self.round_trip_us.map(Duration::from_micros),
             persistent_keepalive: self.persistent_keepalive.map(Duration::from_secs),
             connected: self.connected,
             reason: self.reason.as_deref().map(Reason::from_name),

@@ -10,7 +10,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use pqwg_core::{Fingerprint, KeyChange, Prefix, Suite};
+use pqwg_core::{Fingerprint, KeyChange, Prefix, Protocol, Suite};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use drops::{Cause, Dropped, RecentDrop};
@@ -81,8 +81,17 @@ pub struct PeerStatus {
     pub has_preshared_key: bool,
     /// Where its datagrams go now.
     pub endpoint: Option<SocketAddr>,
-    /// The configured `host:port`, if the endpoint is given by name.
+    /// Its `Endpoint` as text, unless that is one UDP address.
     pub endpoint_name: Option<String>,
+    /// What carries its datagrams now.
+    pub transport: Option<Protocol>,
+    /// The MTU of the UDP path to it, if it answers probes. Without a
+    /// [`packet_limit`](Self::packet_limit) it may be more, since the tunnel needs no more.
+    pub path_mtu: Option<usize>,
+    /// The longest packet that fits that path, if it is less than the tunnel's MTU.
+    pub packet_limit: Option<usize>,
+    /// The time that its answers to probes take, smoothed.
+    pub round_trip: Option<Duration>,
     /// The addresses that it may use inside the tunnel.
     pub allowed_ips: Vec<Prefix>,
     /// The interval between keepalives.

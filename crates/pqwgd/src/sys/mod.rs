@@ -27,6 +27,7 @@ pub mod netlink;
 #[cfg(feature = "cli")]
 pub mod process;
 
+pub mod tcp;
 pub mod thread;
 
 pub mod tun;

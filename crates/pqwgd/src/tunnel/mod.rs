@@ -98,8 +98,14 @@ impl Tunnel {
         self.started.link_name.as_deref()
     }
 
-    /// The UDP port in use, which the system picked if the configuration names none.
+    /// The UDP port in use, which the system picked if the configuration names none. Such a port is
+    /// replaced when it gets no answers, but no longer once you have called this.
     pub fn listen_port(&self) -> u16 {
+        self.handle.note_port_is_known();
+        self.port_for_now()
+    }
+
+    pub(crate) fn port_for_now(&self) -> u16 {
         self.handle.port()
     }
 

@@ -105,11 +105,23 @@ fn endpoints() {
         "2001:db8::1",
         "[::1]",
         "192.0.2.256:7",
-        "udp://host:7",
+        "quic://host:7",
         "host:+7",
     ] {
         assert!(text.parse::<Endpoint>().is_err(), "{text}");
     }
+}
+
+#[test]
+fn an_endpoint_is_a_list_however_it_is_typed_and_a_second_line_replaces_it() {
+    for list in ["a:1,tcp://[::1]:2", "a:1 TCP://[::1]:2", "udp://a:1 , tcp:// [::1] : 2/,"] {
+        let config = parse(&format!(
+            "[Interface]\nPrivateKey=<private>\n[Peer]\nPublicKey=<public>\nEndpoint=b:3, c:4\nEndpoint={list}"
+        ));
+        assert!(config.to_string().ends_with("Endpoint = a:1, tcp://[::1]:2\n"), "{config}");
+    }
+    let hub = parse("[Interface]\nPublicEndpoint = a tcp://a, b:9\nListenPort = 7\nListenTCP = 8");
+    assert!(hub.to_string().ends_with("ListenTCP = 8\nPublicEndpoint = a:7, tcp://a:8, b:9\n"));
 }
 
 #[test]

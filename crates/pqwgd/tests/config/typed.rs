@@ -25,11 +25,16 @@ fn assert_refused(result: Result<(), Error>, words: &str) {
 
 type Mistake<T> = (fn(&mut T), &'static str);
 
-const PEER_MISTAKES: [Mistake<Peer>; 6] = [
+const PEER_MISTAKES: [Mistake<Peer>; 8] = [
     (|peer| peer.key = fill("<private>").parse::<PublicKey>().unwrap().into(), "our private key"),
     (|peer| peer.name = Some("a\nb".into()), "Name: it holds a line break"),
     (|peer| peer.name = Some("a\0b".into()), "NUL"),
     (|peer| peer.name = Some("x".repeat(256)), "limit of 255 bytes"),
+    (|peer| peer.endpoint = Some(Endpoint::List(vec![])), "Endpoint: it takes 1 to 8"),
+    (
+        |peer| peer.endpoint = Some(Endpoint::Tcp(Box::new(Endpoint::List(vec![])))),
+        "Endpoint: an item is not",
+    ),
     (|peer| peer.endpoint = host("two words"), "Endpoint: `two words` is neither"),
     (|peer| peer.allowed_ips = vec!["::1".parse().unwrap(); (1 << 22) + 1], "limit of 4194304"),
 ];

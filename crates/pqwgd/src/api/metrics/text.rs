@@ -19,7 +19,7 @@ pub(super) fn render(tunnel: &Overview) -> String {
     let version = format!(r#"{{version="{}"}}"#, env!("CARGO_PKG_VERSION"));
     page.family("build_info", "The running version.", [(version, 1)]);
     let under_load = tunnel.status.under_load;
-    page.family("under_load", "1 while handshakes need a cookie.", [("", under_load.into())]);
+    page.family("under_load", "1 while handshakes need a cookie.", [("", u8::from(under_load))]);
 
     let by_suite = Suite::ALL.iter().map(|&suite| {
         let count = peers.iter().filter(|peer| peer.suite == suite).count();
@@ -62,7 +62,7 @@ impl Exposition {
         &mut self,
         name: &str,
         help: &str,
-        samples: impl IntoIterator<Item = (impl Display, u64)>,
+        samples: impl IntoIterator<Item = (impl Display, impl Display)>,
     ) {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
         let _ = writeln!(self.0, "# HELP pqwg_{name} {help}\n# TYPE pqwg_{name} {kind}");
@@ -85,6 +85,17 @@ impl Exposition {
         family("peer_last_heard_seconds", "Unix time at which it was last heard, or 0.", |peer| {
             unix_time(peer.last_heard)
         });
+
+        let labelled = || labels.iter().zip(peers);
+        let transports = labelled().filter_map(|(labels, peer)| {
+            let (open, name) = (labels.strip_suffix('}')?, peer.transport?.name());
+            Some((format!(r#"{open},transport="{name}"}}"#), 1))
+        });
+        self.family("peer_transport_info", "What carries its datagrams.", transports);
+        let mtus = labelled().filter_map(|(labels, peer)| Some((labels, peer.path_mtu?)));
+        self.family("peer_path_mtu_bytes", "The path's MTU, up to what the tunnel needs.", mtus);
+        let times = labelled().filter_map(|(it, peer)| Some((it, peer.round_trip?.as_secs_f64())));
+        self.family("peer_round_trip_seconds", "The smoothed round trip of probes.", times);
     }
 }
 

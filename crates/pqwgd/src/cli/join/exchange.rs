@@ -1,57 +1,64 @@
-//! Talking to the hub, over an ordinary socket.
+//! Talking to the hub, over ordinary sockets.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpStream, ToSocketAddrs, UdpSocket};
 use std::time::Duration;
 
-use pqwg_core::{Join, Output, PrivateKey, Refusal, Token, Welcome};
+use pqwg_core::{Join, Output, Path, PrivateKey, Protocol, Refusal, Token, Welcome};
 
 use crate::cli::Outcome;
 use crate::config::Endpoint;
+use crate::datapath::framing;
 use crate::sys::clock;
 
 const PATIENCE: Duration = Duration::from_secs(30);
-/// How long each of a name's addresses has to answer.
+/// How long each of the hub's addresses has to answer.
 const TURN: Duration = Duration::from_secs(3);
 const TICK: Duration = Duration::from_millis(50);
+
+/// A way to one of the hub's addresses.
+enum Socket {
+    Udp(UdpSocket),
+    /// With the start of a frame.
+    Tcp(TcpStream, Vec<u8>),
+}
 
 pub fn run(
     token: &Token,
     endpoint: &Endpoint,
     key: PrivateKey,
 ) -> Outcome<Result<Welcome, Refusal>> {
-    let ways = ways_to(endpoint)?;
+    let paths = paths_to(endpoint)?;
     let (join, mut out) =
         (Join::new(token, key, **crate::random_bytes()?, clock::now()), Output::new());
     let (device, start) = (join.device(), clock::monotonic());
-    let (mut turns, mut next_turn, mut buffer) = (0, start, [0; 2048]);
-    let mut has_answered = false;
-    while clock::monotonic() < start + PATIENCE {
-        let now = clock::now();
-        has_answered |= device.peers(now).iter().any(|hub| hub.connected);
-        if !has_answered && now.monotonic >= next_turn {
-            join.dial(ways[turns % ways.len()].0, now, &mut out);
-            turns += 1;
-            next_turn = if ways.len() > 1 { now.monotonic + TURN } else { Duration::MAX };
+    let end = start + PATIENCE.max(TURN * paths.len() as u32);
+    let (mut turns, mut next_turn) = (paths.iter().cycle(), start);
+    let (mut in_use, mut has_answered) = (None, false);
+    while clock::monotonic() < end {
+        has_answered |= device.peers(clock::now()).iter().any(|hub| hub.connected);
+        let is_over = !has_answered && paths.len() > 1 && clock::monotonic() >= next_turn;
+        if let Some(&path) = (in_use.is_none() || is_over).then(|| turns.next()).flatten() {
+            in_use = Socket::open(path).ok().map(|socket| (socket, path));
+            // The socket stands for the protocol, so the device needs only the address.
+            join.dial(path.remote, clock::now(), &mut out);
+            next_turn = clock::monotonic() + TURN;
         }
-        let socket = &ways[(turns - 1) % ways.len()].1;
+        let now = clock::now();
         device.handle_timeout(now, &mut out);
         while device.run_handshake(now, &mut out) {}
-        for transmit in out.transmits() {
-            // A datagram that can't be sent is as good as lost.
-            transmit.datagrams().for_each(|it| _ = socket.send_to(it, transmit.path.remote));
-        }
+        let exchanged = in_use.as_mut().map(|(socket, path)| socket.exchange(*path, &out));
         out.clear();
         if let Some(outcome) = join.outcome() {
             return Ok(outcome);
         }
-        if let Ok((length, source)) = socket.recv_from(&mut buffer) {
-            device.open(
-                [(source.into(), &mut buffer[..length])],
-                clock::now(),
-                &mut out,
-                |_, _| {},
-            );
-        }
+        let Some(Ok(mut received)) = exchanged else {
+            in_use = None;
+            std::thread::sleep(TURN / 10);
+            continue;
+        };
+        let received = received.iter_mut().map(|(source, datagram)| (*source, &mut datagram[..]));
+        device.open(received, clock::now(), &mut out, |_, _| {});
     }
     let cause = if has_answered {
         "stopped answering"
@@ -61,28 +68,67 @@ pub fn run(
     Err(format!("the hub at {endpoint} {cause}; it is safe to run this again").into())
 }
 
-/// Each of the hub's addresses that this host has a socket for.
-fn ways_to(endpoint: &Endpoint) -> Outcome<Vec<(SocketAddr, UdpSocket)>> {
-    let addresses: Vec<SocketAddr> = match endpoint {
-        Endpoint::Address(address) => vec![*address],
-        Endpoint::Name { host, port } => {
-            let found = (host.as_str(), *port).to_socket_addrs();
-            found.map_err(|error| format!("cannot look up the hub {host}: {error}"))?.collect()
+/// It fails only if no name resolves.
+fn paths_to(endpoint: &Endpoint) -> Outcome<Vec<Path>> {
+    let (mut paths, mut failure) = (Vec::new(), format!("{endpoint} has no address"));
+    for (protocol, place) in endpoint.items() {
+        let mut addresses: Vec<_> = place.addresses().collect();
+        if let Endpoint::Name { host, port } = place {
+            match (host.as_str(), *port).to_socket_addrs() {
+                Ok(found) => addresses.extend(found),
+                Err(error) => failure = format!("cannot look up the hub {host}: {error}"),
+            }
         }
-    };
-    let open = |address: SocketAddr| {
-        let any = if address.is_ipv4() {
+        paths.extend(addresses.into_iter().map(|address| Path::new(address).over(protocol)));
+    }
+    if paths.is_empty() { Err(failure.into()) } else { Ok(paths) }
+}
+
+impl Socket {
+    fn open(path: Path) -> io::Result<Socket> {
+        if path.protocol == Protocol::Tcp {
+            let stream = TcpStream::connect_timeout(&path.remote, TURN)?;
+            stream.set_read_timeout(Some(TICK))?;
+            stream.set_write_timeout(Some(TURN))?;
+            return Ok(Socket::Tcp(stream, Vec::new()));
+        }
+        let any: IpAddr = if path.remote.is_ipv4() {
             Ipv4Addr::UNSPECIFIED.into()
         } else {
             Ipv6Addr::UNSPECIFIED.into()
         };
-        let socket = UdpSocket::bind(SocketAddr::new(any, 0)).ok()?;
-        socket.set_read_timeout(Some(TICK)).ok()?;
-        Some((address, socket))
-    };
-    let ways: Vec<_> = addresses.into_iter().filter_map(open).collect();
-    if ways.is_empty() {
-        return Err(format!("cannot open a socket to reach {endpoint}").into());
+        let socket = UdpSocket::bind((any, 0))?;
+        socket.set_read_timeout(Some(TICK))?;
+        Ok(Socket::Udp(socket))
     }
-    Ok(ways)
+
+    /// Sends what `out` holds, and returns what comes in a moment. An error is the socket's end.
+    fn exchange(&mut self, path: Path, out: &Output) -> io::Result<Vec<(Path, Vec<u8>)>> {
+        let outgoing = out.transmits().flat_map(|transmit| transmit.datagrams());
+        let mut buffer = [0; 2048];
+        let (stream, pending) = match self {
+            Socket::Udp(socket) => {
+                // A datagram that can't be sent is as good as lost.
+                outgoing.for_each(|datagram| _ = socket.send_to(datagram, path.remote));
+                let received = socket.recv_from(&mut buffer).ok();
+                return Ok(Vec::from_iter(
+                    received.map(|(n, from)| (from.into(), buffer[..n].into())),
+                ));
+            }
+            Socket::Tcp(stream, pending) => (stream, pending),
+        };
+        let frames = outgoing.filter_map(|it| Some([&framing::prefix(it)?, it].concat()));
+        stream.write_all(&frames.collect::<Vec<_>>().concat())?;
+        match stream.read(&mut buffer) {
+            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok(length) => pending.extend(&buffer[..length]),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Err(error) => return Err(error),
+        }
+        let whole = framing::whole(pending).ok_or(io::ErrorKind::InvalidData)?;
+        let mut frames: Vec<u8> = pending.drain(..whole.length).collect();
+        let mut rest = &mut frames[..];
+        let datagrams = std::iter::from_fn(|| framing::split_off(&mut rest));
+        Ok(datagrams.map(|datagram| (path.remote.into(), datagram.to_vec())).collect())
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use pqwg_core::{PublicKey, Suite};
+use pqwg_core::{Protocol, PublicKey, Suite};
 
 use super::enrolment::{Enrolment, client_file, reload_hub};
 use crate::cli::args::PeerAddArgs;
@@ -39,7 +39,9 @@ pub fn add(args: &PeerAddArgs) -> Outcome {
     if key_file.is_some() && !suite.is_post_quantum() {
         text.push("# For another WireGuard than pqwgd, replace PrivateKeyFile with PrivateKey.\n");
     }
-    let link = (hub_key, peer.preshared_key.clone(), enrolment.endpoint.clone());
+    // Stock WireGuard reads one endpoint, and only for UDP.
+    let plain = enrolment.endpoint.first(Protocol::Udp).filter(|_| !suite.is_post_quantum());
+    let link = (hub_key, peer.preshared_key.clone(), plain.unwrap_or(&enrolment.endpoint).clone());
     text.push(&client_file(client, key_file.as_deref(), link, &enrolment.settings));
     enrolment.commit(&peer, &text, if args.replace { "Replaced the keys of" } else { "Added" })?;
     if let Some(key_file) = key_file {

@@ -43,9 +43,10 @@ pub fn invite(args: &PeerAddArgs, valid_for: Duration) -> Outcome {
 
     // A token counts whole seconds.
     let expires = SystemTime::now() + valid_for + Duration::from_secs(1);
-    let (endpoint, seed) = (enrolment.endpoint.to_string(), crate::random_bytes()?);
+    let (endpoint, seed) =
+        (enrolment.endpoint.to_string().replace(' ', ""), crate::random_bytes()?);
     let token = Token::new(&carrier, &endpoint, suite, expires, &seed).ok_or_else(|| {
-        enrolment.in_file("a token needs PublicEndpoint in ASCII; use its xn-- form")
+        enrolment.in_file("a token takes 512 ASCII characters of PublicEndpoint; use its xn-- form, or shorten it")
     })?;
     let mut peer = enrolment.section(token.guest_key().into())?;
     peer.invitation = Some(Invitation::new(token.clone(), enrolment.settings.clone()).into());

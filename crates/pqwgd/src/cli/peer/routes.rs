@@ -12,17 +12,15 @@ use crate::config::{Address, Endpoint, Interface, prefixes};
 pub fn for_client(hub: &Interface, more: &[Prefix], endpoint: &Endpoint) -> Vec<Prefix> {
     let mut routes = Vec::new();
     for route in hub.addresses.iter().map(Address::network).chain(more.iter().copied()) {
-        match endpoint {
-            Endpoint::Address(at) if route.length() > 0 && route.contains(at.ip()) => {
-                output::note(format_args!(
-                    "{route} holds the endpoint, so {} is left out.",
-                    at.ip()
-                ));
-                routes.extend(prefixes::without(route, at.ip()));
-            }
-            _ if routes.contains(&route) => {}
-            _ => routes.push(route),
+        let mut parts = vec![route];
+        let mut held: Vec<_> = endpoint.addresses().map(|at| at.ip()).collect();
+        held.dedup();
+        for address in held.into_iter().filter(|&it| route.length() > 0 && route.contains(it)) {
+            output::note(format_args!("{route} holds the endpoint, so {address} is left out."));
+            parts = parts.into_iter().flat_map(|part| prefixes::without(part, address)).collect();
         }
+        parts.retain(|part| !routes.contains(part));
+        routes.extend(parts);
     }
     routes
 }
@@ -44,7 +42,7 @@ pub fn warn_if_not_forwarded(
     };
     let is_hub = |route: &Prefix| {
         hub.addresses.iter().any(|own| *route == own.ip().into())
-            || matches!(endpoint, Endpoint::Address(at) if *route == at.ip().into())
+            || endpoint.addresses().any(|at| *route == at.ip().into())
     };
     if let Some(route) = routes.iter().filter(|route| !is_hub(route)).find(is_dropped) {
         output::warn(format_args!(

@@ -72,6 +72,9 @@ pub enum ParentCall {
     /// The key of a peer whose `PublicKeyFile` is read on demand.
     PublicKey(Text<Fingerprint>),
     Report(Report),
+    ReplaceSourcePort,
+    /// For IPv6, or else IPv4.
+    TcpSocket(bool),
 }
 
 /// For the log and the service manager.
@@ -97,6 +100,7 @@ pub struct Loaded {
     old_private_keys: Vec<(Text<Suite>, Secret)>,
     key_updates: bool,
     upgrade_to: Option<Text<Suite>>,
+    listen_tcp: Option<u16>,
     pub metrics: Option<Text<SocketAddr>>,
     pub save_config: bool,
 }
@@ -135,7 +139,7 @@ pub struct Peer {
     keys: Keys,
     name: Option<String>,
     preshared_key: Option<Secret>,
-    endpoint: Option<Host>,
+    endpoint: Option<Text<Endpoint>>,
     allowed_ips: Vec<Text<Prefix>>,
     persistent_keepalive: Option<u16>,
     expires: Option<SystemTime>,
@@ -167,12 +171,6 @@ pub struct KeyEdits {
 enum Change {
     Keys(Box<Keys>, Option<Text<Fingerprint>>),
     EndInvitation,
-}
-
-#[derive(Serialize, Deserialize)]
-enum Host {
-    Address(Text<SocketAddr>),
-    Name(String, u16),
 }
 
 /// A value that goes as its text. serde's own form of an address would lose its IPv6 scope.
@@ -219,6 +217,7 @@ impl Loaded {
             old_private_keys: to_secrets(&interface.old_private_keys),
             key_updates: interface.key_updates,
             upgrade_to: interface.upgrade_to.map(Text),
+            listen_tcp: interface.listen_tcp,
             metrics: interface.metrics.map(Text),
             save_config: interface.save_config,
         }
@@ -230,6 +229,7 @@ impl Loaded {
             old_private_keys: from_secrets(&self.old_private_keys),
             key_updates: self.key_updates,
             upgrade_to: self.upgrade_to.map(|suite| suite.0),
+            listen_tcp: self.listen_tcp,
             metrics: self.metrics.map(|address| address.0),
             save_config: self.save_config,
             ..Default::default()
@@ -319,10 +319,7 @@ impl Peer {
             invitation: invitation.as_deref().map(|it| invitation::to_text(it).to_owned().into()),
             name: name.clone(),
             preshared_key: preshared_key.as_ref().map(|key| Secret::new(key.expose_bytes())),
-            endpoint: endpoint.clone().map(|endpoint| match endpoint {
-                Endpoint::Address(address) => Host::Address(Text(address)),
-                Endpoint::Name { host, port } => Host::Name(host, port),
-            }),
+            endpoint: endpoint.clone().map(Text),
             allowed_ips: to_texts(allowed_ips.iter().copied()),
             persistent_keepalive: persistent_keepalive.and_then(|it| it.as_secs().try_into().ok()),
             expires: *expires,
@@ -345,10 +342,7 @@ impl Peer {
             invitation: invitation.transpose().map_err(invalid)?,
             name: self.name,
             preshared_key: self.preshared_key.map(|key| PresharedKey::from_ref(key.bytes())),
-            endpoint: self.endpoint.map(|endpoint| match endpoint {
-                Host::Address(address) => Endpoint::Address(address.0),
-                Host::Name(host, port) => Endpoint::Name { host, port },
-            }),
+            endpoint: self.endpoint.map(|endpoint| endpoint.0),
             allowed_ips: from_texts(self.allowed_ips),
             persistent_keepalive: self
                 .persistent_keepalive

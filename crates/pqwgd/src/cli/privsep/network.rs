@@ -15,8 +15,11 @@ use crate::api::metrics;
 use crate::cli::Outcome;
 use crate::privileged::{Channel, HostEvent};
 use crate::runtime::Options;
-use crate::sys::memory;
+use crate::sys::{memory, process};
 use crate::{Ending, Error, Tunnel};
+
+/// For peers that come over TCP. macOS refuses more than its `OPEN_MAX`.
+const DESCRIPTORS: u64 = if cfg!(target_os = "linux") { 1 << 17 } else { 10_240 };
 
 /// What signals to the parent have asked for.
 #[derive(Default)]
@@ -53,9 +56,14 @@ fn run(
     socket: Option<Channel>,
     is_process: bool,
 ) -> Outcome {
-    // These two need files and system calls that the sandbox refuses. They start no thread.
+    // These need files and system calls that the sandbox refuses. They start no thread.
     let cores = thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    // Only now, so that hooks do not inherit it.
+    if is_process {
+        process::allow_descriptors(DESCRIPTORS);
+    }
+    let max_connections = process::room_for_connections();
     let isolation = sandbox::enter(&start.user, is_process)?;
 
     let asked = Arc::new(Asked::default());
@@ -68,6 +76,7 @@ fn run(
         has_state_file: true,
         threads: start.threads,
         cores,
+        max_connections,
         confinement: Default::default(),
         isolation: Some(isolation.clone()),
         after_large_change: memory::release,
@@ -75,7 +84,7 @@ fn run(
     };
     runtime.block_on(async {
         let tunnel = Tunnel::start(options, None, None, socket).await?;
-        remote.report(Report::Ready { port: tunnel.listen_port(), isolation });
+        remote.report(Report::Ready { port: tunnel.port_for_now(), isolation });
         attend(&tunnel, &remote, &asked).await;
         Ok(tunnel.shutdown().await?)
     })

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use pqwg_core::{Fingerprint, PeerKey, PrivateKey, PublicKey, Suite};
 use serde::de::DeserializeOwned;
+use socket2::Socket;
 
 use super::frame;
 use super::messages::{
@@ -68,9 +69,11 @@ impl Remote {
     }
 
     fn call_for_binding(&self, call: ParentCall) -> Result<Binding, Error> {
-        let ((fwmark, mtu), fds) = self.call_for_fds(call)?;
-        let sockets = (!fds.is_empty()).then(|| UdpSockets::from_fds(fds)).transpose();
-        Ok(Binding { sockets: sockets.map_err(Error::Network)?, fwmark, mtu })
+        let ((fwmark, mtu, listeners), mut fds): ((_, _, Option<usize>), _) =
+            self.call_for_fds(call)?;
+        let last = |count| fds.drain(fds.len().saturating_sub(count)..).map(Socket::from).collect();
+        let listeners = listeners.map(last);
+        Ok(Binding { sockets: udp_sockets(fds)?, listeners, fwmark, mtu })
     }
 
     fn key_on_demand(&self, suite: Suite, fingerprint: Fingerprint) -> PeerKey {
@@ -101,6 +104,10 @@ impl Remote {
 fn finish<T: DeserializeOwned>(connection: &UnixStream) -> Result<(T, Vec<OwnedFd>), Error> {
     let (reply, fds): (Reply<T>, _) = frame::receive(connection).map_err(Error::System)?;
     Ok((reply?, fds))
+}
+
+fn udp_sockets(fds: Vec<OwnedFd>) -> Result<Option<UdpSockets>, Error> {
+    (!fds.is_empty()).then(|| UdpSockets::from_fds(fds)).transpose().map_err(Error::Network)
 }
 
 fn only_from_the_file() -> Error {
@@ -158,6 +165,16 @@ impl Privileged for Remote {
 
     fn rebind(&self, port: Option<u16>, mark: Mark) -> Result<Binding, Error> {
         self.call_for_binding(ParentCall::Rebind(port, mark))
+    }
+
+    fn replace_source_port(&self) -> Result<Option<UdpSockets>, Error> {
+        udp_sockets(self.call_for_fds::<()>(ParentCall::ReplaceSourcePort)?.1)
+    }
+
+    fn tcp_socket(&self, is_ipv6: bool) -> io::Result<Socket> {
+        let ((), mut fds) =
+            self.call_for_fds(ParentCall::TcpSocket(is_ipv6)).map_err(io::Error::other)?;
+        fds.pop().map(Socket::from).ok_or_else(|| io::Error::other("no descriptor is left"))
     }
 
     fn link_state(&self) -> Option<LinkState> {

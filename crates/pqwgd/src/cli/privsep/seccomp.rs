@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use libc::c_long;
+use libc::{c_int, c_long};
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
     SeccompFilter, SeccompRule, TargetArch,
@@ -25,12 +25,13 @@ const ALLOWED: &[c_long] = &[
     libc::SYS_getsockname,
     libc::SYS_getsockopt,
     libc::SYS_close,
-    // Asking for a path's MTU.
+    // Asking for a path's MTU, and dialling on a TCP socket that the parent made.
     libc::SYS_connect,
     // Waiting and waking.
     libc::SYS_ppoll,
     #[cfg(target_arch = "x86_64")]
     libc::SYS_poll,
+    libc::SYS_epoll_create1,
     libc::SYS_epoll_ctl,
     libc::SYS_epoll_pwait,
     #[cfg(target_arch = "x86_64")]
@@ -87,7 +88,7 @@ fn filters(architecture: TargetArch) -> Result<[BpfProgram; 2], BackendError> {
     };
     let not_executable = rule(&[(2, MaskedEq(libc::PROT_EXEC as u64), 0)])?;
     let thread = libc::CLONE_THREAD as u64;
-    let send_buffer = [(1, Eq, libc::SOL_SOCKET as u64), (2, Eq, libc::SO_SNDBUF as u64)];
+    let option = |level: c_int, name: c_int| rule(&[(1, Eq, level as u64), (2, Eq, name as u64)]);
     let with_rules = [
         (libc::SYS_mmap, not_executable.clone()),
         (libc::SYS_mprotect, not_executable),
@@ -95,7 +96,10 @@ fn filters(architecture: TargetArch) -> Result<[BpfProgram; 2], BackendError> {
         (libc::SYS_tgkill, rule(&[(0, Eq, std::process::id().into())])?),
         (libc::SYS_prctl, rule(&[(0, Eq, libc::PR_SET_NAME as u64)])?),
         (libc::SYS_ioctl, rule(&[(1, Eq, libc::FIONBIO as _)])?),
-        (libc::SYS_setsockopt, rule(&send_buffer)?),
+        (libc::SYS_setsockopt, option(libc::SOL_SOCKET, libc::SO_SNDBUF)?),
+        (libc::SYS_setsockopt, option(libc::IPPROTO_IP, libc::IP_MTU_DISCOVER)?),
+        (libc::SYS_setsockopt, option(libc::IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER)?),
+        (libc::SYS_fcntl, rule(&[(1, Eq, libc::F_DUPFD_CLOEXEC as u64)])?),
         // Debug builds check descriptors with these.
         (libc::SYS_fcntl, rule(&[(1, Eq, libc::F_GETFD as u64)])?),
         (libc::SYS_fcntl, rule(&[(1, Eq, libc::F_GETFL as u64)])?),

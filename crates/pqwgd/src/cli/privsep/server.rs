@@ -19,8 +19,9 @@ use super::messages::{
 };
 use super::{User, lookup};
 use crate::Error;
-use crate::config::Config;
+use crate::config::{Config, Endpoint};
 use crate::control::HostChange;
+use crate::datapath::UdpSockets;
 use crate::privileged::{Binding, HostEvent, Local, Privileged};
 use crate::sys::memory;
 
@@ -67,6 +68,8 @@ pub struct Server {
     keys: Mutex<OnDemandKeys>,
     /// By a signal, or by the removal of the control socket.
     was_asked_to_stop: AtomicBool,
+    /// A file that we loaded had a `tcp://` endpoint. A socket for one could reach any service.
+    may_dial: AtomicBool,
 }
 
 #[derive(Default)]
@@ -96,6 +99,7 @@ impl Server {
             first_config: Mutex::new(Some(config)),
             keys: Mutex::default(),
             was_asked_to_stop: AtomicBool::new(false),
+            may_dial: AtomicBool::new(false),
         })
     }
 
@@ -205,6 +209,18 @@ impl Server {
             ParentCall::Rebind(port, mark) => {
                 reply_with(child, local.rebind(port, mark).map(binding_parts))
             }
+            ParentCall::ReplaceSourcePort => {
+                let fds =
+                    |sockets: Option<_>| sockets.map(UdpSockets::into_fds).unwrap_or_default();
+                reply_with(child, local.replace_source_port().map(|sockets| ((), fds(sockets))))
+            }
+            ParentCall::TcpSocket(_) if !self.may_dial.load(Ordering::Relaxed) => {
+                Err(invalid("a TCP socket, though no endpoint needs one"))
+            }
+            ParentCall::TcpSocket(is_ipv6) => {
+                let socket = local.tcp_socket(is_ipv6).map_err(Error::Network);
+                reply_with(child, socket.map(|socket| ((), vec![socket.into()])))
+            }
             ParentCall::LinkState => reply(child, Ok(local.link_state())),
             ParentCall::Unforwarded(Text(source), Text(destination)) => {
                 reply(child, Ok(local.unforwarded(source, destination)))
@@ -264,6 +280,8 @@ impl Server {
             Ok(config) => config,
             Err(error) => return reply::<()>(child, Err(error)),
         };
+        let has_tcp = config.peers.iter().flat_map(|peer| &peer.endpoint).any(Endpoint::has_tcp);
+        self.may_dial.fetch_or(has_tcp, Ordering::Relaxed);
         let on_demand = config
             .peers
             .iter()
@@ -297,9 +315,12 @@ impl Server {
     }
 }
 
-fn binding_parts(binding: Binding) -> ((u32, Option<u16>), Vec<OwnedFd>) {
-    let fds = binding.sockets.map(|sockets| sockets.into_fds());
-    ((binding.fwmark, binding.mtu), fds.unwrap_or_default())
+/// The listeners come last, and are counted.
+fn binding_parts(binding: Binding) -> ((u32, Option<u16>, Option<usize>), Vec<OwnedFd>) {
+    let mut fds = binding.sockets.map(UdpSockets::into_fds).unwrap_or_default();
+    let listeners = binding.listeners.as_ref().map(Vec::len);
+    fds.extend(binding.listeners.into_iter().flatten().map(OwnedFd::from));
+    ((binding.fwmark, binding.mtu, listeners), fds)
 }
 
 fn reply<T: Serialize>(child: &UnixStream, outcome: Result<T, Error>) -> io::Result<()> {
@@ -354,6 +375,7 @@ mod tests {
         assert!(
             violation(&encoded(ParentCall::Rebind(Some(53), Mark::Keep))).unwrap().contains("wg")
         );
+        assert!(violation(&encoded(ParentCall::TcpSocket(false))).unwrap().contains("TCP"));
         assert!(violation(&u32::MAX.to_ne_bytes()).unwrap().contains("bytes"));
         assert!(violation(&[&1u32.to_ne_bytes()[..], &[99]].concat()).is_some());
     }

@@ -8,7 +8,7 @@ use super::table::Table;
 use super::text::{BOLD, GREEN, Painter, RED, YELLOW, ago, size, span};
 use crate::config::{Escaped, time};
 use crate::status::{RecentDrop, describe_key_change};
-use crate::{PeerStatus, Status};
+use crate::{PeerStatus, Protocol, Status};
 
 pub struct Report<'a> {
     pub status: &'a Status,
@@ -143,6 +143,7 @@ impl Report<'_> {
             ("key change", peer.key_change.map(describe_key_change)),
             ("preshared key", peer.has_preshared_key.then(|| "(hidden)".to_owned())),
             ("endpoint", endpoint),
+            ("path", path(peer)),
             ("allowed ips", Some(prefixes)),
             ("latest handshake", peer.last_handshake.map(|time| ago(self.now, time))),
             ("last heard", peer.last_heard.map(|time| ago(self.now, time))),
@@ -159,4 +160,17 @@ impl Report<'_> {
         let (when, why) = (ago(self.now, recent.time), self.painter.paint(YELLOW, recent.why()));
         (recent.verb(), Some(format!("{}{whose}, {when}: {why}", recent.dropped)))
     }
+}
+
+/// Nothing, for UDP to a peer that answers no probes.
+fn path(peer: &PeerStatus) -> Option<String> {
+    let transport =
+        peer.transport.filter(|&it| it != Protocol::Udp || peer.round_trip.is_some())?;
+    let mtu = peer.path_mtu.map(|mtu| match peer.packet_limit {
+        Some(limit) => format!(", MTU {mtu}, which fits packets of {limit} bytes"),
+        None => format!(", MTU {mtu} or more"),
+    });
+    let round_trip =
+        peer.round_trip.map(|it| format!(", round trip {:.1} ms", it.as_secs_f64() * 1e3));
+    Some([Some(transport.name().to_uppercase()), mtu, round_trip].into_iter().flatten().collect())
 }

@@ -3,6 +3,8 @@
 use std::fmt::{self, Display, Formatter};
 use std::time::SystemTime;
 
+use pqwg_core::{Path, Protocol};
+
 use super::text::{BOLD, Painter, size};
 use crate::PeerStatus;
 use crate::cli::columns::{Columns, line};
@@ -29,7 +31,8 @@ impl<'a> Table<'a> {
 
     fn row(&self, peer: &PeerStatus) -> Row {
         let text = |text: &Option<String>| text.as_ref().map(|text| Escaped(text).to_string());
-        let endpoint = peer.endpoint.map(|it| it.to_string()).or_else(|| text(&peer.endpoint_name));
+        let path = |at| Path::new(at).over(peer.transport.unwrap_or(Protocol::Udp)).to_string();
+        let endpoint = peer.endpoint.map(path).or_else(|| text(&peer.endpoint_name));
         [
             text(&peer.name).unwrap_or_else(|| peer.fingerprint.to_string()),
             peer.suite.to_string(),

@@ -44,7 +44,12 @@ pub trait Link: Send + Sync {
     /// Hands packets to the host. A link that is down or full drops them, as a wire would.
     fn write(&self, runs: &mut dyn Iterator<Item = Run>);
 
-    /// Hands the host an error that we made, unless the link promises only packets from peers.
+    /// False for a link that promises only packets from peers.
+    fn takes_icmp_errors(&self) -> bool {
+        false
+    }
+
+    /// Hands the host an error that we made, if it takes them.
     fn write_icmp_error(&self, packet: &[u8]);
 }
 

@@ -194,6 +194,10 @@ impl Link for Tun {
         }
     }
 
+    fn takes_icmp_errors(&self) -> bool {
+        true
+    }
+
     fn write_icmp_error(&self, packet: &[u8]) {
         let prefix = self.prefix(VirtioHeader::NONE, packet);
         let _ = rustix::io::writev(&self.fd, &[IoSlice::new(&prefix), IoSlice::new(packet)]);

@@ -8,7 +8,7 @@ pub(super) const IPV4_HEADER: usize = 20;
 pub(super) const IPV4_ID: usize = 4;
 pub(super) const IPV4_FRAGMENT: usize = 6;
 pub(super) const IPV4_DONT_FRAGMENT: u16 = 0x4000;
-const IPV4_CHECKSUM: usize = 10;
+pub(super) const IPV4_CHECKSUM: usize = 10;
 pub(super) const IPV6_HEADER: usize = 40;
 
 pub(super) const TCP_HEADER: usize = 20;
@@ -21,6 +21,8 @@ pub(super) const PSH: u8 = 0x08;
 pub(super) const ACK: u8 = 0x10;
 pub(super) const URG: u8 = 0x20;
 pub(super) const CWR: u8 = 0x80;
+/// The options MD5 and AO, which any change would break.
+pub(super) const TCP_SIGNATURES: [u8; 2] = [19, 29];
 
 pub(super) const UDP_LENGTH: usize = 4;
 const UDP_HEADER: usize = 8;
@@ -83,6 +85,26 @@ impl Headers {
             protocol,
             transport,
             payload,
+        })
+    }
+
+    /// Each option of a TCP packet, with its place. A damaged one is `None`, and the last.
+    pub(super) fn tcp_options(self, packet: &[u8]) -> impl Iterator<Item = Option<(usize, &[u8])>> {
+        const END: u8 = 0;
+        const PADDING: u8 = 1;
+        let mut rest = &packet[self.transport + TCP_HEADER..self.payload];
+        std::iter::from_fn(move || {
+            let at = self.payload - rest.len();
+            let option = match *rest {
+                [] | [END, ..] => return None,
+                [PADDING, ..] => rest.split_off(..1),
+                [_, length @ 2..=255, ..] => rest.split_off(..rest.len().min(length.into())),
+                _ => None,
+            };
+            if option.is_none() {
+                rest = &[];
+            }
+            Some(option.map(|option| (at, option)))
         })
     }
 

@@ -3,7 +3,9 @@
 
 mod checksum;
 mod coalesce;
+mod fragment;
 mod headers;
+mod mss;
 #[cfg(any(fuzzing, test))]
 pub(super) mod owned;
 mod segment;
@@ -12,7 +14,9 @@ pub(super) mod tests;
 
 pub(super) use checksum::Sum;
 pub(super) use coalesce::{Coalescer, Mergeable, Run};
+pub(super) use fragment::fragment;
 pub(super) use headers::{UdpPacket, addresses};
+pub(super) use mss::clamp_mss;
 pub(super) use segment::{Slots, segment};
 
 /// What a Linux TUN device says about a packet, and wants to be told: `struct virtio_net_hdr`.

@@ -66,23 +66,9 @@ fn room_for_payload(headers: Headers, limit: usize) -> Option<usize> {
 
 /// Whether the pieces of this TCP segment would mean what it does.
 fn may_be_cut(headers: Headers, packet: &[u8]) -> bool {
-    const END: u8 = 0;
-    const PADDING: u8 = 1;
-    const SIGNATURES: [u8; 2] = [19, 29];
-
-    let mut options = &packet[headers.transport + TCP_HEADER..headers.payload];
-    loop {
-        options = match *options {
-            [] | [END, ..] => {
-                return packet[headers.transport + TCP_FLAGS] & (SYN | RST | URG) == 0;
-            }
-            [PADDING, ..] => &options[1..],
-            [kind, length @ 2..=255, ..] if !SIGNATURES.contains(&kind) => {
-                options.get(length.into()..).unwrap_or_default()
-            }
-            _ => return false,
-        };
-    }
+    let is_plain = |(_, option): (usize, &[u8])| !TCP_SIGNATURES.contains(&option[0]);
+    packet[headers.transport + TCP_FLAGS] & (SYN | RST | URG) == 0
+        && headers.tcp_options(packet).all(|option| option.is_some_and(is_plain))
 }
 
 /// Makes packets with `size` bytes of payload each, and the rest in the last.

@@ -312,3 +312,54 @@ fn extension_headers_keep_the_kernels_pseudo_header() {
     let expected: Vec<_> = flow.pieces(&payload, 100).into_iter().map(add_header).collect();
     assert_eq!(segmented(virtio, &add_header(packet), None), expected);
 }
+
+#[test]
+fn a_syn_asks_for_no_more_than_fits_unless_it_is_signed_or_damaged() {
+    for (is_ipv6, fits) in [(false, 1192u16), (true, 1172)] {
+        let syn = |mss: u16, flags, more: &[u8]| {
+            let options = [&[1, 2, 4][..], &mss.to_be_bytes(), &[1, 1, 1], more].concat();
+            Flow { flags, options, ..Flow::new(is_ipv6, true) }.packet(b"")
+        };
+        let clamped = |mut packet: Vec<u8>| {
+            clamp_mss(&mut packet, |_| Some(1232));
+            packet
+        };
+        assert_eq!(clamped(syn(1460, SYN | ACK, &[])), syn(fits, SYN | ACK, &[]));
+        let mut damaged = syn(1460, SYN, &[]);
+        *damaged.last_mut().unwrap() = 0;
+        for kept in
+            [syn(536, SYN, &[]), syn(1460, ACK, &[]), syn(1460, SYN, &[19, 4, 0, 0]), damaged]
+        {
+            assert_eq!(clamped(kept.clone()), kept);
+        }
+    }
+}
+
+proptest! {
+    #[test]
+    fn fragments_of_fragments_fit_and_add_up_to_the_packet(
+        is_ipv6: bool,
+        payload in vec(any::<u8>(), 1400..4000),
+        limit in 480..1400usize,
+    ) {
+        let packet = Flow::new(is_ipv6, false).packet(&payload);
+        let (mut coarse, mut fine) = (Vec::<Vec<u8>>::new(), Vec::<Vec<u8>>::new());
+        fragment(&packet, 1400, 77, &mut coarse);
+        coarse.iter().for_each(|piece| fragment(piece, limit, 88, &mut fine));
+        let mut joined = Vec::<u8>::new();
+        for (piece, number) in fine.iter().zip(1..) {
+            let word = |at: usize| usize::from(u16::from_be_bytes([piece[at], piece[at + 1]]));
+            let (length, id, offset, has_more, data) = if is_ipv6 {
+                prop_assert_eq!([piece[6], piece[40]], [44, 17]);
+                (40 + word(4), word(46), word(42) & !7, word(42) & 1 == 1, &piece[48..])
+            } else {
+                prop_assert_eq!(slow_sum(&piece[..20]), 0xffff);
+                (word(2), word(4), (word(6) & 0x1fff) * 8, word(6) >> 13 == 1, &piece[20..])
+            };
+            prop_assert!(piece.len() <= limit);
+            prop_assert_eq!((length, id, offset, has_more), (piece.len(), 77, joined.len(), number < fine.len()));
+            joined.extend(data);
+        }
+        prop_assert_eq!(&joined, &packet[if is_ipv6 { 40 } else { 20 }..]);
+    }
+}

@@ -1,5 +1,7 @@
 //! How datagrams travel between peers.
 
+mod all;
+pub(super) mod tcp;
 mod udp;
 
 use std::io;
@@ -10,12 +12,14 @@ use std::slice::ChunksExactMut;
 use arrayvec::ArrayVec;
 use pqwg_core::{Fingerprint, Output};
 
-pub use udp::UdpSockets;
+pub use all::Transports;
+pub use tcp::{TcpChange, TcpConnections};
+pub use udp::{UdpSockets, means_no_ipv6};
 
 pub use crate::sys::udp::{MAX_RECEIVED, Received};
 
-/// The most descriptors that a transport may be polled on.
-pub const MAX_SOURCES: usize = 2;
+/// The most descriptors that a transport may be polled on: two UDP ports in two families, and TCP.
+pub const MAX_SOURCES: usize = 5;
 
 /// The outer side of a tunnel. Several threads call it at once, and no call may wait.
 pub trait Transport: Send + Sync {
@@ -31,7 +35,7 @@ pub trait Transport: Send + Sync {
         received: &mut ArrayVec<Received, MAX_RECEIVED>,
     ) -> io::Result<()>;
 
-    /// Sends the datagrams of `out` in order. What cannot be sent is dropped, as a router would.
+    /// Sends those datagrams of `out` that are its own, in order. What cannot be sent is dropped, as a router would.
     fn send(&self, out: &Output, feedback: &mut dyn FnMut(SendFeedback));
 
     fn drops(&self) -> SocketDrops;

@@ -8,7 +8,6 @@ use pqwg_core::Prefix;
 use super::nftables::Term::{Accept, DestinationIn, Drop, Is, IsNot, Jump};
 use super::nftables::{Chain, Field, Term};
 use crate::host::allowed::NAME_SERVER_PORTS;
-use crate::host::name_servers::DNS_PORT;
 
 const RAW_PRIORITY: i32 = -300;
 const MANGLE_PRIORITY: i32 = -150;
@@ -79,7 +78,7 @@ pub(super) fn kill_switch(link: &str, wanted: &KillSwitch) -> Chain {
         vec![Is(Field::OutputName, name("lo")), Accept],
         vec![Is(Field::InputName, name(link)), Accept],
     ];
-    rules.extend(own_traffic(DESTINATION, Is(Field::Mark, number(wanted.mark)), Accept));
+    rules.extend(own_traffic(Is(Field::Mark, number(wanted.mark)), Accept));
     rules.extend(dhcp_and_discovery());
     if !wanted.allowed.is_empty() {
         for transport in [libc::IPPROTO_UDP, libc::IPPROTO_TCP] {
@@ -92,13 +91,11 @@ pub(super) fn kill_switch(link: &str, wanted: &KillSwitch) -> Chain {
     Chain::on_hook("killswitch", NF_INET_POST_ROUTING, 0, rules)
 }
 
-/// Rules for what we send with our mark, or for its replies: the tunnel's datagrams, and lookups of
-/// endpoints, which may need TCP. `server` says which port is the name server's.
-fn own_traffic(server: u32, marked: Term, action: Term) -> Vec<Vec<Term>> {
-    vec![
-        vec![protocol(libc::IPPROTO_UDP), marked.clone(), action.clone()],
-        vec![protocol(libc::IPPROTO_TCP), port(server, DNS_PORT), marked, action],
-    ]
+/// Rules for what we send with our mark, or for its replies: the tunnel's datagrams and connections,
+/// and lookups of endpoints.
+fn own_traffic(marked: Term, action: Term) -> Vec<Vec<Term>> {
+    let rule = |transport| vec![protocol(transport), marked.clone(), action.clone()];
+    [libc::IPPROTO_UDP, libc::IPPROTO_TCP].map(rule).into()
 }
 
 /// DHCP and neighbour discovery, without which the host would fall off its network.
@@ -123,8 +120,8 @@ fn full_tunnel(link: &str, mark: u32, addresses: &[IpAddr]) -> [Chain; 3] {
     };
     let antispoof = addresses.iter().map(spoofed).collect();
     let marked = |field| Is(field, number(mark));
-    let restore_mark = own_traffic(SOURCE, marked(Field::ConnectionMark), Term::SetMark(mark));
-    let save_mark = own_traffic(DESTINATION, marked(Field::Mark), Term::SetConnectionMark(mark));
+    let restore_mark = own_traffic(marked(Field::ConnectionMark), Term::SetMark(mark));
+    let save_mark = own_traffic(marked(Field::Mark), Term::SetConnectionMark(mark));
     [
         Chain::on_hook("antispoof", NF_INET_PRE_ROUTING, RAW_PRIORITY, antispoof),
         Chain::on_hook("restore-mark", NF_INET_PRE_ROUTING, MANGLE_PRIORITY, restore_mark),

@@ -85,12 +85,15 @@ pub(super) fn kill_switch(
 
     let endpoints: BTreeSet<(IpAddr, u16)> =
         endpoints.iter().map(|at| (at.ip(), at.port())).collect();
-    let mut ours: Vec<String> =
-        endpoints.iter().map(|(ip, port)| format!("from any to {ip} port {port}")).collect();
-    if let Some(port @ 1..) = settings.interface.listen_port {
-        ours.push(format!("from any port {port} to any"));
-    }
-    allowed.extend(ours.iter().map(|ends| format!("proto udp {ends} user {user}")));
+    let dialled = || endpoints.iter().map(|(ip, port)| format!("from any to {ip} port {port}"));
+    let listening = |port: Option<u16>| {
+        port.filter(|&port| port != 0).map(|port| format!("from any port {port} to any"))
+    };
+    let udp = dialled().chain(listening(settings.interface.listen_port));
+    allowed.extend(udp.map(|ends| format!("proto udp {ends} user {user}")));
+    let tcp = dialled().filter(|_| settings.has_tcp_endpoints);
+    let tcp = tcp.chain(listening(settings.interface.listen_tcp));
+    allowed.extend(tcp.map(|ends| format!("proto tcp {ends} user {user} flags any")));
     if settings.has_endpoint_names {
         allowed.push(format!("proto udp from any to any port 53 user {user}"));
         allowed.push(format!("proto tcp from any to any port 53 user {user} flags any"));
@@ -154,6 +157,20 @@ mod tests {
         let rules = kill_switch("utun4", &settings, &endpoints, &[], 0);
         assert!(rules.contains("proto udp from any to any port 53 user 0 no state\n"));
         assert!(rules.contains("proto tcp from any to any port 53 user 0 flags any no state\n"));
+    }
+
+    #[test]
+    fn the_kill_switch_opens_tcp_only_where_the_tunnel_uses_it() {
+        let (mut settings, endpoints) =
+            (settings("", "0.0.0.0/0"), ["192.0.2.1:443".parse().unwrap()]);
+        assert!(!kill_switch("utun4", &settings, &endpoints, &[], 0).contains("proto tcp"));
+        settings.has_tcp_endpoints = true;
+        settings.interface.listen_tcp = Some(80);
+        let rules = kill_switch("utun4", &settings, &endpoints, &[], 0);
+        assert!(
+            rules.contains("proto tcp from any to 192.0.2.1 port 443 user 0 flags any no state\n")
+        );
+        assert!(rules.contains("proto tcp from any port 80 to any user 0 flags any no state\n"));
     }
 
     #[test]

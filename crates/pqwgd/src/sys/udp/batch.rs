@@ -37,7 +37,8 @@ pub struct Outgoing<'d> {
 pub struct Received {
     pub path: Path,
     pub length: usize,
-    /// The length of each datagram in it but the last; never 0.
+    /// The length of each datagram in it but the last; never 0. Over TCP it holds frames, and this
+    /// is their mean length.
     pub segment_size: usize,
     /// The kernel bundles only datagrams that agree in it.
     pub ecn: Ecn,

@@ -26,6 +26,12 @@ pub struct Uplinks {
     pub ipv6: u32,
 }
 
+impl Uplinks {
+    pub fn of_family(self, is_ipv6: bool) -> u32 {
+        if is_ipv6 { self.ipv6 } else { self.ipv4 }
+    }
+}
+
 pub fn configure(socket: &Socket, is_ipv6: bool) -> io::Result<()> {
     socket.set_nonblocking(true)?;
     if is_ipv6 {
@@ -62,6 +68,26 @@ fn tune(socket: &Socket, _is_ipv6: bool) {
     let halvings = |size: usize| (0..8).map(move |times| size >> times);
     halvings(RECEIVE_BUFFER).any(|size| socket.set_recv_buffer_size(size).is_ok());
     halvings(SEND_BUFFER).any(|size| socket.set_send_buffer_size(size).is_ok());
+}
+
+/// While this is on, nothing that the socket sends is fragmented, here or on the way, and what the
+/// kernel has learnt of paths is ignored. IPv4 has no such choice for a single datagram.
+#[cfg(target_os = "linux")]
+pub fn set_probing(socket: &Socket, is_ipv6: bool, on: bool) -> io::Result<()> {
+    if is_ipv6 {
+        let mode = if on { libc::IPV6_PMTUDISC_PROBE } else { libc::IPV6_PMTUDISC_WANT };
+        return set(socket, libc::IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, mode);
+    }
+    let mode = if on { libc::IP_PMTUDISC_PROBE } else { libc::IP_PMTUDISC_DONT };
+    set(socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, mode)
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn set_probing(socket: &Socket, is_ipv6: bool, on: bool) -> io::Result<()> {
+    if is_ipv6 {
+        return set(socket, libc::IPPROTO_IPV6, libc::IPV6_DONTFRAG, on.into());
+    }
+    set(socket, libc::IPPROTO_IP, libc::IP_DONTFRAG, on.into())
 }
 
 #[cfg(target_os = "linux")]
@@ -146,7 +172,7 @@ fn get<const N: usize>(socket: &Socket, level: c_int, option: c_int) -> io::Resu
     }
 }
 
-fn set(socket: &Socket, level: c_int, option: c_int, value: c_int) -> io::Result<()> {
+pub(super) fn set(socket: &Socket, level: c_int, option: c_int, value: c_int) -> io::Result<()> {
     let (pointer, length) = ((&raw const value).cast(), size_of::<c_int>() as libc::socklen_t);
     // SAFETY: the call reads `length` bytes at `pointer`, which are `value`.
     match unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, pointer, length) } {

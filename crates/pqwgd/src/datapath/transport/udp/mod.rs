@@ -13,8 +13,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::slice::ChunksExactMut;
 
 use arrayvec::ArrayVec;
-use parking_lot::Mutex;
-use pqwg_core::Output;
+use parking_lot::{Mutex, RwLock};
+use pqwg_core::{Output, Protocol, Transmit};
 use rustix::io::Errno;
 use socket2::{Domain, Socket, Type};
 
@@ -40,6 +40,8 @@ struct Family {
     /// Carries no traffic. Only a connected socket can ask for a path's MTU, and a confined thread
     /// cannot make one.
     probe: Mutex<Socket>,
+    /// Written while the socket is set up for a probe of the MTU, and read for any other send.
+    mode: RwLock<()>,
     /// `None` without timestamps.
     backlogs: Option<Mutex<Backlogs>>,
     #[cfg(target_os = "macos")]
@@ -99,9 +101,8 @@ impl UdpSockets {
     /// Binds the sockets to these links, for every handle.
     pub(crate) fn set_uplinks(&self, uplinks: Uplinks) -> io::Result<()> {
         let explain = |error| explain(error, format_args!("cannot bind the sockets to the uplink"));
-        for (family, (is_ipv6, link)) in
-            self.families().zip([(false, uplinks.ipv4), (true, uplinks.ipv6)])
-        {
+        for (family, is_ipv6) in self.families().zip([false, true]) {
+            let link = uplinks.of_family(is_ipv6);
             udp::bind_to_link(&family.socket, is_ipv6, link).map_err(explain)?;
             udp::bind_to_link(&family.probe.lock(), is_ipv6, link).map_err(explain)?;
         }
@@ -129,6 +130,18 @@ impl UdpSockets {
         let mut family = || Some(Family::new(sockets.next()?, sockets.next()?));
         let ipv4 = family().ok_or_else(|| io::Error::other("the UDP sockets are missing"))?;
         UdpSockets::new(ipv4, family())
+    }
+
+    /// One that is refused has not fitted, which is all that its sender wants to know.
+    #[cold]
+    fn send_mtu_probe(&self, probe: Transmit) {
+        let Some(family) = self.family(probe.path.remote) else { return };
+        let (is_ipv6, _mode) = (probe.path.remote.is_ipv6(), family.mode.write());
+        let message = family.outgoing(&Message { segment_size: None, ..probe.into() });
+        // A system that can't forbid fragments finds what works with them.
+        _ = udp::set_probing(&family.socket, is_ipv6, true);
+        _ = udp::send(family.socket.as_fd(), [message].into_iter());
+        _ = udp::set_probing(&family.socket, is_ipv6, false);
     }
 
     fn families(&self) -> impl Iterator<Item = &Family> {
@@ -163,7 +176,14 @@ impl Transport for UdpSockets {
     fn send(&self, out: &Output, feedback: &mut dyn FnMut(SendFeedback)) {
         let now = clock::monotonic();
         let mut stamped = [None; 2];
-        let messages = out.transmits().map(Message::from).flat_map(|message| {
+        let ours = out.transmits().filter(|transmit| transmit.path.protocol == Protocol::Udp);
+        let others = ours.filter(|transmit| {
+            if transmit.is_mtu_probe {
+                self.send_mtu_probe(*transmit);
+            }
+            !transmit.is_mtu_probe
+        });
+        let messages = others.map(Message::from).flat_map(|message| {
             let family = self.family(message.path.remote);
             let [head, tail] = match family.and_then(|family| family.backlogs.as_ref()) {
                 Some(backlogs) => backlogs.lock().admit(message, now),
@@ -192,6 +212,7 @@ impl SendCalls for UdpSockets {
     fn send_some(&self, messages: &[Message]) -> Result<usize, Errno> {
         let family = messages.first().and_then(|first| self.family(first.path.remote));
         let family = family.ok_or(Errno::AFNOSUPPORT)?;
+        let _mode = family.mode.read();
         udp::send(family.socket.as_fd(), messages.iter().map(|message| family.outgoing(message)))
     }
 
@@ -207,6 +228,7 @@ impl Family {
         Family {
             socket,
             probe: probe.into(),
+            mode: RwLock::default(),
             backlogs,
             #[cfg(target_os = "macos")]
             sources: Mutex::default(),
@@ -250,7 +272,7 @@ impl Family {
     }
 }
 
-fn means_no_ipv6(error: &io::Error) -> bool {
+pub fn means_no_ipv6(error: &io::Error) -> bool {
     let absent = [Errno::AFNOSUPPORT, Errno::PROTONOSUPPORT, Errno::ADDRNOTAVAIL];
     Errno::from_io_error(error).is_some_and(|errno| absent.contains(&errno))
 }

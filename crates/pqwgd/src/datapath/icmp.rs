@@ -1,6 +1,6 @@
-//! The ICMP error for a packet whose destination no peer has (RFC 792, RFC 4443).
+//! The ICMP errors for a packet that no peer can have, or that is too long (RFC 792, 1191, 4443).
 //!
-//! It comes from that destination. We know no address of the host's, and the host would refuse a
+//! Each comes from the packet's destination. We know no address of the host's, and the host would refuse a
 //! packet from one of its own.
 
 use std::net::IpAddr;
@@ -20,6 +20,9 @@ const HOP_LIMIT: u8 = 64;
 /// The type and the code, then room for the checksum and an unused word.
 const HOST_UNREACHABLE: [u8; 8] = [3, 1, 0, 0, 0, 0, 0, 0];
 const ADDRESS_UNREACHABLE: [u8; 8] = [1, 3, 0, 0, 0, 0, 0, 0];
+/// The type and the code.
+const FRAGMENTATION_NEEDED: [u8; 2] = [3, 4];
+const PACKET_TOO_BIG: [u8; 2] = [2, 0];
 
 type Packet = ArrayVec<u8, MAX_IPV6>;
 
@@ -70,31 +73,44 @@ fn upper_layer(packet: &[u8]) -> Option<(u8, &[u8])> {
     }
 }
 
-/// The error for a packet that [`may_answer`] allows.
-pub(super) fn error_for(packet: &[u8]) -> Packet {
-    if packet[0] >> 4 == 4 { ipv4_error(packet) } else { ipv6_error(packet) }
+/// This and the next are for a packet that [`may_answer`] allows.
+pub(super) fn unreachable(packet: &[u8]) -> Packet {
+    if packet[0] >> 4 == 4 {
+        ipv4_error(packet, HOST_UNREACHABLE)
+    } else {
+        ipv6_error(packet, ADDRESS_UNREACHABLE)
+    }
 }
 
-fn ipv4_error(packet: &[u8]) -> Packet {
+pub(super) fn too_big(packet: &[u8], mtu: u16) -> Packet {
+    let [high, low] = mtu.to_be_bytes();
+    let header = |[kind, code]: [u8; 2]| [kind, code, 0, 0, 0, 0, high, low];
+    if packet[0] >> 4 == 4 {
+        ipv4_error(packet, header(FRAGMENTATION_NEEDED))
+    } else {
+        ipv6_error(packet, header(PACKET_TOO_BIG))
+    }
+}
+
+fn ipv4_error(packet: &[u8], icmp: [u8; 8]) -> Packet {
     let quoted = &packet[..packet.len().min(MAX_IPV4 - 28)];
     let length = (28 + quoted.len() as u16).to_be_bytes();
     let (source, destination) = (&packet[12..16], &packet[16..20]);
     let rest = [0, 0, 0, 0, HOP_LIMIT, ICMP, 0, 0];
-    let mut error =
-        join(&[&[0x45, 0], &length, &rest, destination, source, &HOST_UNREACHABLE, quoted]);
+    let mut error = join(&[&[0x45, 0], &length, &rest, destination, source, &icmp, quoted]);
     let (ip, icmp) = (Sum::of(&error[..20]), Sum::of(&error[20..]));
     error[10..12].copy_from_slice(&ip.checksum());
     error[22..24].copy_from_slice(&icmp.checksum());
     error
 }
 
-fn ipv6_error(packet: &[u8]) -> Packet {
+fn ipv6_error(packet: &[u8], icmp: [u8; 8]) -> Packet {
     let quoted = &packet[..packet.len().min(MAX_IPV6 - 48)];
     let length = 8 + quoted.len() as u16;
     let (source, destination) = (&packet[8..24], &packet[24..40]);
     let [high, low] = length.to_be_bytes();
     let header = [0x60, 0, 0, 0, high, low, ICMPV6, HOP_LIMIT];
-    let mut error = join(&[&header, destination, source, &ADDRESS_UNREACHABLE, quoted]);
+    let mut error = join(&[&header, destination, source, &icmp, quoted]);
     // The addresses are the rest of the pseudo-header.
     let sum = Sum::of_field(length) + Sum::of_field(ICMPV6.into()) + Sum::of(&error[8..]);
     error[42..44].copy_from_slice(&sum.checksum());
@@ -161,9 +177,9 @@ mod tests {
     #[test]
     fn an_error_quotes_as_much_as_fits() {
         let packet = ipv4([10, 0, 0, 1], [10, 0, 0, 9], UDP, &[7; 1400]);
-        assert_eq!(error_for(&packet)[28..], packet[..MAX_IPV4 - 28]);
+        assert_eq!(unreachable(&packet)[28..], packet[..MAX_IPV4 - 28]);
         let packet = ipv6("fd00::1", "fd00::9", UDP, &[7; 1380]);
-        assert_eq!(error_for(&packet)[48..], packet[..MAX_IPV6 - 48]);
+        assert_eq!(unreachable(&packet)[48..], packet[..MAX_IPV6 - 48]);
     }
 
     proptest! {
@@ -175,7 +191,7 @@ mod tests {
         ) {
             (packet[0], packet[6], packet[7]) = (version, protocol, 0);
             if may_answer(&packet) {
-                let error = error_for(&packet);
+                let error = unreachable(&packet);
                 let (source, destination) = offload::addresses(&packet).unwrap();
                 prop_assert_eq!(offload::addresses(&error), Some((destination, source)));
                 prop_assert!(!may_answer(&error));
