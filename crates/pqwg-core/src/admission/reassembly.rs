@@ -25,7 +25,7 @@ pub struct Assembly {
 impl Assembly {
     /// Returns the body when `part` completes it. The first copy of an index wins.
     pub fn add(&mut self, part: &Part) -> Option<Vec<u8>> {
-        if self.present >> part.index & 1 == 1 {
+        if self.has(part) {
             return None;
         }
         self.present |= 1 << part.index;
@@ -34,6 +34,10 @@ impl Assembly {
             .copy_from_slice(part.body);
         let complete = self.present.count_ones() as usize == part.layout.datagram_count();
         complete.then(|| std::mem::take(self).body)
+    }
+
+    fn has(&self, part: &Part) -> bool {
+        self.present >> part.index & 1 == 1
     }
 }
 
@@ -75,16 +79,23 @@ impl Pool {
             return Some(part.body.to_vec());
         }
         self.expire(now, counters);
-        let serial = match self.by_message.get(&message) {
-            Some(&serial) => serial,
-            None => {
-                self.make_room(message.0.into(), under_load, counters);
-                self.occupy(message, now)
+        let mut assembly = Assembly::default();
+        if let Some(&serial) = self.by_message.get(&message) {
+            let held = &mut self.slots.get_mut(&serial)?.assembly;
+            if held.has(part) {
+                return None;
             }
-        };
-        let body = self.slots.get_mut(&serial)?.assembly.add(part)?;
-        self.free(serial);
-        Some(body)
+            // Progress renews the slot, for senders that can emit only one datagram a second.
+            assembly = std::mem::take(held);
+            self.free(serial);
+        } else {
+            self.make_room(message.0.into(), under_load, counters);
+        }
+        let body = assembly.add(part);
+        if body.is_none() {
+            self.occupy(message, assembly, now);
+        }
+        body
     }
 
     pub fn expire(&mut self, now: Moment, counters: &AtomicCounters) {
@@ -111,17 +122,14 @@ impl Pool {
         }
     }
 
-    fn occupy(&mut self, message: Message, now: Moment) -> Serial {
+    fn occupy(&mut self, message: Message, assembly: Assembly, now: Moment) {
         let serial = self.next_serial;
         self.next_serial += 1;
-        let slot =
-            Slot { message, expires: now + REASSEMBLY_TIMEOUT, assembly: Assembly::default() };
-        self.slots.insert(serial, slot);
+        self.slots.insert(serial, Slot { message, expires: now + REASSEMBLY_TIMEOUT, assembly });
         self.by_message.insert(message, serial);
         for (slots, (bits, _)) in self.by_origin.iter_mut().zip(SHARES) {
             slots.insert((Origin::from(message.0).within(bits), serial));
         }
-        serial
     }
 
     fn evict_oldest(&mut self, counters: &AtomicCounters) {

@@ -80,6 +80,21 @@ fn an_incomplete_message_is_forgotten_after_two_seconds() {
 }
 
 #[test]
+fn a_new_datagram_renews_an_incomplete_message_and_a_copy_does_not() {
+    for (second, replies) in [(1, 3), (0, 0)] {
+        let mut net = Network::pair(Suite::L3MlKem1024);
+        net.lose(|_| true);
+        let hello = net.intercept(|net| net.send(A, B, b"held"));
+        for index in [0, second] {
+            net.deliver(&hello[index]);
+            net.run(1.9);
+        }
+        let rest = |net: &mut Network| hello[1..].iter().for_each(|part| net.deliver(part));
+        assert_eq!(net.intercept(rest).len(), replies);
+    }
+}
+
+#[test]
 fn init_conf_is_resent_at_1_3_and_7_seconds_until_a_packet_comes() {
     let mut net = Network::pair(Suite::L2MlKem768);
     net.lose(|sent| sent.kind() == Kind::InitConf);
