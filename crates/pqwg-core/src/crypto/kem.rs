@@ -174,6 +174,8 @@ impl StaticPublic {
 impl StaticSecret {
     /// `None` only for a wrong length: both KEMs reject a bad ciphertext implicitly.
     pub fn decapsulate(&self, ciphertext: &[u8]) -> Option<Secret> {
+        #[cfg(test)]
+        super::OPERATIONS.with(|count| count.update(|count| count + 1));
         match self {
             StaticSecret::McEliece(secret) => {
                 Some(Secret::new(*secret.decapsulate(ciphertext.try_into().ok()?).as_bytes()))

@@ -23,6 +23,12 @@ use zeroize::Zeroizing;
 /// Thirty-two secret bytes, wiped on drop.
 pub type Secret = Zeroizing<[u8; 32]>;
 
+#[cfg(test)]
+thread_local! {
+    /// How many X25519 agreements and decapsulations with a long-term key this thread has made.
+    pub static OPERATIONS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
+}
+
 /// Runs `work`, then overwrites the stack that it used.
 ///
 /// `Zeroizing` cannot reach the copies that moves, register spills and libraries leave behind.

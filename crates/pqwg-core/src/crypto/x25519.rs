@@ -24,8 +24,11 @@ impl KeyPair {
 
     /// `None` if `public` has low order, so that the result would be all zero.
     pub fn agree(&self, public: &Public) -> Option<Secret> {
+        #[cfg(test)]
+        super::OPERATIONS.with(|count| count.update(|count| count + 1));
         let keep = |shared: &[u8]| shared.try_into().map(Secret::new).map_err(drop);
-        agree(&self.private, UnparsedPublicKey::new(&X25519, public), (), keep).ok()
+        let public = &UnparsedPublicKey::new(&X25519, public);
+        agree(&self.private, public, (), keep).ok()
     }
 }
 

@@ -86,6 +86,8 @@ pub struct Device {
     tables: RwLock<Tables>,
     session_index: RwLock<SessionIndex>,
     admission: Mutex<Admission>,
+    /// Behind BoringTun's router, the device that admits our InitHellos.
+    router: Option<Arc<Device>>,
     work: Mutex<Work>,
     schedule: Mutex<Schedule>,
     stamper: Mutex<Stamper>,
@@ -142,6 +144,7 @@ impl Device {
             tables: RwLock::default(),
             session_index: RwLock::default(),
             admission: Mutex::default(),
+            router: None,
             work: Mutex::default(),
             schedule: Mutex::default(),
             stamper: Mutex::default(),
@@ -187,6 +190,11 @@ impl Device {
 
     fn unused_sid(&self, index: &SessionIndex) -> Sid {
         index.unused_sid(|| *self.random())
+    }
+
+    /// Where the costs of an InitHello are charged and refunded.
+    fn budget(&self) -> &Mutex<Admission> {
+        &self.router.as_deref().unwrap_or(self).admission
     }
 
     fn keyring(&self) -> Arc<Keyring> {

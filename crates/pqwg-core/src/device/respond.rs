@@ -9,6 +9,7 @@ use super::{Device, locked::LockedPeer};
 use crate::admission::{Bill, Waiting};
 use crate::crypto::symmetric::equal;
 use crate::handshake::{Checked, Introduced, Purpose, ResponderCoins, Role};
+use crate::keyring::LocalKey;
 use crate::limits::{REJECT_AFTER_TIME, REKEY_TIMEOUT, RESPONDER_REKEYS_AFTER};
 use crate::peer::{Next, Pairing, PairingId, Peer};
 use crate::peer_keys::PairName;
@@ -91,11 +92,22 @@ impl Device {
         let local = self.keyring().get(hello.recipient).cloned().ok_or(DropCause::BadMac1)?;
         let introduced = Introduced::read(local.identity(), Purpose::Session, &hello.body)?;
         let named = *caller.insert(Fingerprint::of(hello.suite, &introduced.id_i));
+        self.check_and_answer((hello, introduced), (&local, named), now, out)
+    }
+
+    /// The rest of an InitHello to `local`, which has been read as far as its caller's name.
+    pub(super) fn check_and_answer(
+        &self,
+        (hello, introduced): (&Waiting, Introduced),
+        (local, named): (&LocalKey, Fingerprint),
+        now: Now,
+        out: &mut Output,
+    ) -> Result<(), DropCause> {
         let peer = self.tables.read().holder_of(named).cloned().ok_or(DropCause::UnknownPeer)?;
         let pair = PairName { own: hello.recipient, theirs: named };
         let pairing = self.lock(&peer, now, out).find_pairing(pair, hello.suite)?;
         let mut bill = hello.bill();
-        let on_load = || self.admission.lock().charge_key_load(&mut bill, now.monotonic);
+        let on_load = || self.budget().lock().charge_key_load(&mut bill, now.monotonic);
         let answered = self.credentials(&peer, pairing, on_load).and_then(|credentials| {
             let Credentials { static_dh, preshared_key, .. } = &credentials;
             let checked =
@@ -128,7 +140,7 @@ impl Device {
             return Err(DropCause::Overloaded);
         }
 
-        let on_load = || self.admission.lock().charge_key_load(&mut bill, now.monotonic);
+        let on_load = || self.budget().lock().charge_key_load(&mut bill, now.monotonic);
         let remote = &*self.remote(&credentials.key, on_load)?;
         let random = &mut self.coins(&[&remote.id, &transcript_hash]);
         let coins = ResponderCoins { e_r: random.draw(), encaps: random.draw() };
@@ -316,7 +328,7 @@ impl LockedPeer<'_> {
         // Those that were answered at once may be more than its rate, and are not given back.
         let is_within_rate = PER_PEER.allows(self.state.handshake_bucket, self.now);
         PER_PEER.charge(&mut self.state.handshake_bucket, self.now);
-        if is_within_rate && self.device.admission.lock().refund(answered.bill, self.now) {
+        if is_within_rate && self.device.budget().lock().refund(answered.bill, self.now) {
             self.out.request_handshake();
         }
         Ok(session)

@@ -1,37 +1,50 @@
-//! A [`Tunn`] with BoringTun's calls and result types, for keys of any suite.
+//! A [`Tunn`] with BoringTun's calls and result types, for keys of any suite, and a [`Router`] for
+//! many of them on one socket.
 //!
 //! This module needs the `boringtun` feature. Unlike the rest of the crate, it reads the system's
 //! clocks and random source, as BoringTun does.
 
 mod clock;
+mod members;
+mod pending;
+mod router;
+#[cfg(test)]
+mod tests;
 
-use std::collections::VecDeque;
+use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
-use std::{fmt, time::Duration};
+use std::time::{Duration, Instant};
 
 pub use ::boringtun::noise::errors::WireGuardError;
-pub use ::boringtun::noise::{Packet, TunnResult};
+pub use ::boringtun::noise::{
+    HandshakeInit, HandshakeResponse, Packet, PacketCookieReply, PacketData, TunnResult,
+};
 
 use self::clock::Clock;
+use self::members::Membership;
+use self::pending::Pending;
+pub use self::router::Router;
 use super::{Device, Staged};
 use crate::handshake::Role;
-use crate::peer::Peer;
+use crate::limits::EARLY_RETRIES;
+use crate::peer::{Next, Peer};
 use crate::wire::{Datagram, Handshake, TRANSPORT_OVERHEAD};
 use crate::{Change, Counters, DropCause, Event, Now, Output, Path, PeerConfig, Prefix};
 use crate::{PresharedKey, PrivateKey, PublicKey, ip};
 
 /// The caller owns the socket, so the device is given addresses that mean nothing.
 const NOWHERE: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
-/// Datagrams that the caller has yet to fetch. Past this, the oldest go.
-const MAX_QUEUED: usize = 1024;
 
 /// A tunnel to one peer, driven like `boringtun::noise::Tunn`.
 ///
-/// Each call returns one result. When a handshake message has several datagrams, the rest come by
-/// BoringTun's rule: after `WriteToNetwork`, call [`decapsulate`](Self::decapsulate) with an empty
-/// datagram until it is `Done`. A loop that does so only after `decapsulate` gets them from its
-/// next calls to [`update_timers`](Self::update_timers), which should then be at most 250 ms apart.
+/// Each call returns one result. When a handshake message has several datagrams, the rest come from
+/// [`drain`](Self::drain), or by BoringTun's rule: after `WriteToNetwork`, call
+/// [`decapsulate`](Self::decapsulate) with an empty datagram until it is `Done`. A loop that does so
+/// only after `decapsulate` gets one from each call to [`update_timers`](Self::update_timers).
+///
+/// The calls that end in `_at` take the time, and can be mixed with the others. A time earlier than
+/// one already given counts as that one. Time that the machine spent suspended is added.
 ///
 /// In a post-quantum suite, `dst` must hold 1232 bytes.
 ///
@@ -52,11 +65,15 @@ const MAX_QUEUED: usize = 1024;
 /// # Ok::<(), pqwg_core::boringtun::NewError>(())
 /// ```
 pub struct Tunn {
-    device: Device,
+    device: Arc<Device>,
     peer: Arc<Peer>,
     clock: Clock,
+    /// Set if a router made this tunnel.
+    membership: Option<Membership>,
     out: Output,
-    queue: VecDeque<Vec<u8>>,
+    /// The device has public-key work, which was put off so as not to delay a packet.
+    has_work: bool,
+    pending: Pending,
     /// Datagrams are decrypted in place, and the caller's are read-only.
     scratch: Vec<u8>,
     counters: Counters,
@@ -66,16 +83,22 @@ pub struct Tunn {
     round_trip: Option<Duration>,
 }
 
-/// Why a [`Tunn`] could not be made.
+/// Why a [`Tunn`] or a [`Router`] could not be made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum NewError {
-    /// The two keys are of different suites.
+    /// No private key is of the suite of the peer's key.
     SuiteMismatch,
     /// The peer's key is our own.
     OwnKey,
     /// The system gave no random bytes.
     NoRandomness,
+    /// A router was given two private keys of one suite.
+    DuplicateSuite,
+    /// Another of the router's tunnels has this peer.
+    DuplicatePeer,
+    /// Another of the router's tunnels has an index with the same low 24 bits.
+    DuplicateIndex,
 }
 
 impl fmt::Display for NewError {
@@ -84,6 +107,9 @@ impl fmt::Display for NewError {
             NewError::SuiteMismatch => "the private key and the peer's key are of different suites",
             NewError::OwnKey => "the peer's key is our own",
             NewError::NoRandomness => "the system gave no random bytes",
+            NewError::DuplicateSuite => "a router takes one private key of each suite",
+            NewError::DuplicatePeer => "the router has a tunnel to this peer already",
+            NewError::DuplicateIndex => "the router has a tunnel with this index already",
         })
     }
 }
@@ -104,33 +130,45 @@ impl Tunn {
         if private_key.suite() != peer_key.suite() {
             return Err(NewError::SuiteMismatch);
         }
-        let mut seed = crate::crypto::Secret::default();
-        getrandom::fill(&mut *seed).map_err(|_| NewError::NoRandomness)?;
-        let device = Device::new(*seed).with_entropy(|bytes| _ = getrandom::fill(bytes));
-        let mut clock = Clock::new();
+        let preshared_key = preshared_key.map(PresharedKey::from_bytes);
+        let keys = (private_key, peer_key, preshared_key);
+        let mut tunn = Tunn::on(new_device()?, Clock::new(), keys, index)?;
+        if tunn.set_keepalive(persistent_keepalive) {
+            tunn.device.lock(&tunn.peer, tunn.clock.last(), &mut tunn.out).send_keepalive();
+            tunn.has_work = true;
+        }
+        Ok(tunn)
+    }
+
+    fn on(
+        device: Device,
+        clock: Clock,
+        (private_key, peer_key, preshared_key): (PrivateKey, PublicKey, Option<PresharedKey>),
+        index: u32,
+    ) -> Result<Tunn, NewError> {
         device.session_index.write().sid_suffix = index.to_le_bytes().first_chunk().copied();
 
-        let (fingerprint, now) = (peer_key.fingerprint(), clock.read());
+        let fingerprint = peer_key.fingerprint();
         let mut config = PeerConfig::new(peer_key);
-        config.preshared_key = preshared_key.map(PresharedKey::from_bytes);
+        config.preshared_key = preshared_key;
         config.endpoint = Some((NOWHERE, 0).into());
         config.allowed_ips.extend(
             [NOWHERE, Ipv6Addr::UNSPECIFIED.into()].iter().flat_map(|&any| Prefix::new(any, 0)),
         );
-        config.persistent_keepalive =
-            persistent_keepalive.map(|seconds| Duration::from_secs(seconds.into()));
         let change =
             Change::new().set_private_key(private_key).set_mtu(NO_PADDING).set_peer(config);
         let mut out = Output::new();
-        device.apply(change, now, &mut out).expect("a first peer with a 16-bit keepalive is valid");
+        device.apply(change, clock.last(), &mut out).expect("a first key and peer are valid");
 
         Ok(Tunn {
             peer: device.find_peer(fingerprint).ok_or(NewError::OwnKey)?,
             counters: device.counters(),
-            device,
+            device: Arc::new(device),
             clock,
+            membership: None,
             out,
-            queue: VecDeque::new(),
+            has_work: false,
+            pending: Pending::default(),
             scratch: Vec::new(),
             expired: false,
             tx_bytes: 0,
@@ -139,14 +177,34 @@ impl Tunn {
         })
     }
 
+    /// Unlike a `Change`, this sends none at once. True if there is a keepalive.
+    fn set_keepalive(&mut self, seconds: Option<u16>) -> bool {
+        let seconds = seconds.filter(|&seconds| seconds != 0);
+        let mut locked = self.device.lock(&self.peer, self.clock.last(), &mut self.out);
+        let interval = seconds.map(|seconds| Duration::from_secs(seconds.into()));
+        locked.state.persistent_keepalive = interval;
+        locked.state.timers.persistent_keepalive = interval.map(|interval| locked.now + interval);
+        interval.is_some()
+    }
+
     /// Encrypts a packet into `dst`, which needs 32 bytes more than `src`. An empty one is a keepalive.
     ///
     /// Without a session the packet waits, and the result is the handshake's next datagram.
     pub fn encapsulate<'a>(&mut self, src: &[u8], dst: &'a mut [u8]) -> TunnResult<'a> {
+        self.encapsulate_at(src, dst, Instant::now())
+    }
+
+    /// [`encapsulate`](Self::encapsulate), at the given time.
+    pub fn encapsulate_at<'a>(
+        &mut self,
+        src: &[u8],
+        dst: &'a mut [u8],
+        now: Instant,
+    ) -> TunnResult<'a> {
         if dst.len() < src.len() + TRANSPORT_OVERHEAD {
             return WireGuardError::DestinationBufferTooSmall.into();
         }
-        let now = self.clock.read();
+        let now = self.clock.at(now);
         if src.is_empty() {
             self.device.lock(&self.peer, now, &mut self.out).send_keepalive();
         } else {
@@ -161,20 +219,37 @@ impl Tunn {
             return self.advance(now, dst);
         };
         self.tx_bytes += src.len();
+        self.has_work |= self.out.wants_handshake();
         self.out.clear();
         TunnResult::WriteToNetwork(&mut dst[..len])
     }
 
     /// Takes a datagram from the network. An empty one fetches the next datagram to send.
+    ///
+    /// A tunnel from a [`Router`] leaves InitHellos to it, and calls them `UnexpectedPacket`.
     pub fn decapsulate<'a>(
         &mut self,
         src_addr: Option<IpAddr>,
         datagram: &[u8],
         dst: &'a mut [u8],
     ) -> TunnResult<'a> {
-        let now = self.clock.read();
+        self.decapsulate_at(src_addr, datagram, dst, Instant::now())
+    }
+
+    /// [`decapsulate`](Self::decapsulate), at the given time.
+    pub fn decapsulate_at<'a>(
+        &mut self,
+        src_addr: Option<IpAddr>,
+        datagram: &[u8],
+        dst: &'a mut [u8],
+        now: Instant,
+    ) -> TunnResult<'a> {
+        let now = self.clock.at(now);
         if datagram.is_empty() {
             return self.advance(now, dst);
+        }
+        if self.membership.is_some() && is_init_hello(datagram) {
+            return WireGuardError::UnexpectedPacket.into();
         }
         let is_transport = matches!(Datagram::parse(datagram), Some(Datagram::Transport { .. }));
         if is_transport && dst.len() < datagram.len() - TRANSPORT_OVERHEAD {
@@ -191,18 +266,55 @@ impl Tunn {
         match ip::Header::parse(&dst[..len]).map(|header| header.source) {
             Some(IpAddr::V4(source)) => TunnResult::WriteToTunnelV4(&mut dst[..len], source),
             Some(IpAddr::V6(source)) => TunnResult::WriteToTunnelV6(&mut dst[..len], source),
-            None => self.new_error().map_or_else(|| self.dequeue(dst), TunnResult::Err),
+            None => self.new_error().map_or_else(|| self.dequeue(now, dst), TunnResult::Err),
         }
     }
 
-    /// Runs the timers. Call it every 250 ms.
+    /// Runs the timers. Call it at [`next_timer_update`](Self::next_timer_update), or at least
+    /// once a second.
+    ///
+    /// `IncorrectPacketLength` means that the datagrams of an InitHello were fetched 2 s or more
+    /// apart, which is longer than a responder waits. Call this more often, or [`drain`](Self::drain).
     pub fn update_timers<'a>(&mut self, dst: &'a mut [u8]) -> TunnResult<'a> {
-        let now = self.clock.read();
+        self.update_timers_at(dst, Instant::now())
+    }
+
+    /// [`update_timers`](Self::update_timers), at the given time.
+    pub fn update_timers_at<'a>(&mut self, dst: &'a mut [u8], now: Instant) -> TunnResult<'a> {
+        let now = self.clock.at(now);
+        if self.pending.drop_late_init_hello(now.monotonic) {
+            return WireGuardError::IncorrectPacketLength.into();
+        }
+        // An InitHello that has not left yet cannot have gone unanswered.
+        if self.pending.has_init_hello()
+            && let Next::At(retry) = &mut self.peer.state.lock().retries.next
+        {
+            *retry = (*retry).max(now.monotonic + EARLY_RETRIES[0]);
+        }
         self.device.handle_timeout(now, &mut self.out);
         match self.advance(now, dst) {
             TunnResult::Done if self.expired => WireGuardError::ConnectionExpired.into(),
             result => result,
         }
+    }
+
+    /// When [`update_timers`](Self::update_timers) should next be called. Any other call can
+    /// bring that forward. While a datagram waits to be fetched, it is the time of the last call.
+    pub fn next_timer_update(&self) -> Option<Instant> {
+        if self.has_work || !self.pending.is_empty() {
+            return Some(self.clock.instant_of(self.clock.last().monotonic));
+        }
+        let deadline = self.device.schedule.lock().promise(None)?;
+        Some(self.clock.instant_of(deadline))
+    }
+
+    /// Takes the datagrams that wait to be sent. Send them after the result of any other call.
+    pub fn drain(&mut self) -> impl Iterator<Item = Vec<u8>> {
+        let now = self.clock.last();
+        if self.has_work {
+            self.work(now);
+        }
+        std::iter::from_fn(move || self.take_pending(usize::MAX, now))
     }
 
     /// Starts a handshake. If one is running, only `force_resend` makes a new InitHello.
@@ -211,10 +323,20 @@ impl Tunn {
         dst: &'a mut [u8],
         force_resend: bool,
     ) -> TunnResult<'a> {
-        let now = self.clock.read();
+        self.format_handshake_initiation_at(dst, force_resend, Instant::now())
+    }
+
+    /// [`format_handshake_initiation`](Self::format_handshake_initiation), at the given time.
+    pub fn format_handshake_initiation_at<'a>(
+        &mut self,
+        dst: &'a mut [u8],
+        force_resend: bool,
+        now: Instant,
+    ) -> TunnResult<'a> {
+        let now = self.clock.at(now);
         let mut locked = self.device.lock(&self.peer, now, &mut self.out);
         if force_resend || !locked.state.retries.is_retrying() {
-            self.queue.retain(|datagram| !is_init_hello(datagram));
+            self.pending.drop_init_hellos();
             locked.restart_handshake();
         }
         drop(locked);
@@ -235,9 +357,11 @@ impl Tunn {
         (self.time_since_last_handshake(), self.tx_bytes, self.rx_bytes, loss, round_trip)
     }
 
-    /// The age of the newest session, if it is alive.
+    /// The age of the newest session, if it is alive. It is taken now, or at the latest time that
+    /// a call was given, if that is later.
     pub fn time_since_last_handshake(&self) -> Option<Duration> {
-        let (state, now) = (self.peer.state.lock(), self.clock.peek().monotonic);
+        let now = self.clock.peek().monotonic;
+        let state = self.peer.state.lock();
         state
             .sessions
             .last()
@@ -279,12 +403,13 @@ impl Tunn {
 
     fn advance<'a>(&mut self, now: Now, dst: &'a mut [u8]) -> TunnResult<'a> {
         self.work(now);
-        self.dequeue(dst)
+        self.dequeue(now, dst)
     }
 
-    /// Does the device's waiting work, and moves its output to the queue.
+    /// Does the device's waiting work, and moves its datagrams to `pending`.
     fn work(&mut self, now: Now) {
         while self.device.run_handshake(now, &mut self.out) {}
+        self.has_work = false;
         for event in self.out.events() {
             match event {
                 Event::GaveUp { .. } | Event::Expired { .. } => self.expired = true,
@@ -301,29 +426,27 @@ impl Tunn {
             }
         }
         for datagram in self.out.transmits().flat_map(|transmit| transmit.datagrams()) {
-            if self.queue.len() == MAX_QUEUED {
-                self.queue.pop_front();
-            }
             self.expired &= !is_init_hello(datagram);
-            self.queue.push_back(datagram.to_vec());
+            self.pending.push(datagram);
         }
         self.out.clear();
     }
 
     /// A datagram that does not fit stays, for a call with a larger buffer.
-    fn dequeue<'a>(&mut self, dst: &'a mut [u8]) -> TunnResult<'a> {
-        let Some(datagram) = self.queue.pop_front_if(|datagram| datagram.len() <= dst.len()) else {
-            let too_small = !self.queue.is_empty();
-            return if too_small {
-                WireGuardError::DestinationBufferTooSmall.into()
-            } else {
-                TunnResult::Done
-            };
-        };
+    fn dequeue<'a>(&mut self, now: Now, dst: &'a mut [u8]) -> TunnResult<'a> {
+        match self.take_pending(dst.len(), now) {
+            Some(datagram) => TunnResult::WriteToNetwork(copy(&datagram, dst)),
+            None if self.pending.is_empty() => TunnResult::Done,
+            None => WireGuardError::DestinationBufferTooSmall.into(),
+        }
+    }
+
+    fn take_pending(&mut self, room: usize, now: Now) -> Option<Vec<u8>> {
+        let datagram = self.pending.pop(room, now.monotonic)?;
         if let Some(Datagram::Transport { .. }) = Datagram::parse(&datagram) {
             self.tx_bytes += datagram.len() - TRANSPORT_OVERHEAD;
         }
-        TunnResult::WriteToNetwork(copy(&datagram, dst))
+        Some(datagram)
     }
 
     /// The device counts bad input, where BoringTun returns it.
@@ -338,6 +461,12 @@ impl Tunn {
 
 /// BoringTun never pads, and its callers size their buffers by that.
 const NO_PADDING: u16 = 0;
+
+fn new_device() -> Result<Device, NewError> {
+    let mut seed = crate::crypto::Secret::default();
+    getrandom::fill(&mut *seed).map_err(|_| NewError::NoRandomness)?;
+    Ok(Device::new(*seed).with_entropy(|bytes| _ = getrandom::fill(bytes)))
+}
 
 fn error_for(cause: DropCause) -> Option<WireGuardError> {
     use DropCause::*;
