@@ -55,8 +55,8 @@ mod tunnel;
 pub use datapath::PacketChannel;
 pub use error::Error;
 pub use pqwg_core::{
-    ConfigError, Fingerprint, KeyError, PeerKey, Prefix, PresharedKey, PrivateKey, Protocol,
-    PublicKey, Suite,
+    ConfigError, Fingerprint, KeyError, PeerKey, Prefix, PrefixError, PresharedKey, PrivateKey,
+    Protocol, PublicKey, SecretText, Suite,
 };
 pub use runtime::{Ending, Event, Events};
 pub use status::{KeyStatus, PeerStatus, Reason, Status};
