@@ -64,6 +64,10 @@ impl Session {
         self.is_left.store(true, Relaxed);
     }
 
+    pub fn come_back(&self) {
+        self.is_left.store(false, Relaxed);
+    }
+
     pub fn is_left(&self) -> bool {
         self.is_left.load(Relaxed)
     }

@@ -249,7 +249,7 @@ impl LockedPeer<'_> {
         }
         self.watch_if(Probing::Reciprocal);
         if let Some(probe) = Probe::decode(packet) {
-            return self.receive_probe(probe, packet.len(), path);
+            return self.receive_probe(probe, packet.len(), (session, path));
         }
         let now = self.now;
         if let Some(message) = self.channel().receive(&part, now)? {

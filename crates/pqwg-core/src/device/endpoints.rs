@@ -12,7 +12,7 @@ use crate::path::{Endpoints, Failback};
 use crate::peer::PairingId;
 use crate::session::Session;
 use crate::time::Moment;
-use crate::{Path, Probing};
+use crate::{Path, Probing, Protocol};
 
 impl LockedPeer<'_> {
     pub fn set_path(&mut self, path: Path) {
@@ -75,10 +75,28 @@ impl LockedPeer<'_> {
     /// data goes unanswered, and must not win us back from a better one that works.
     pub fn follows_call(&self, path: Path, pairing: PairingId) -> bool {
         let has_its_pair = self.state.sessions.last().is_some_and(|last| last.pairing == pairing);
-        // The same host at a port that nobody has named has restarted.
+        !(has_its_pair && self.is_worse(path) && self.was_heard_lately())
+    }
+
+    /// A call by `path` was not followed. If the peer has just restarted on another port, the one in
+    /// use is dead, and the next handshake must try this.
+    pub fn note_declined(&mut self, path: Path) {
         let is_same_host = self.state.path.is_some_and(|it| it.remote.ip() == path.remote.ip());
-        is_same_host && !self.state.endpoints.contains(path)
-            || !(has_its_pair && self.is_worse(path) && self.was_heard_lately())
+        let is_other_port = is_same_host && path.protocol == Protocol::Udp;
+        if let Some(watch) = self.state.watch.as_mut().filter(|_| is_other_port) {
+            watch.other_port = Some(path);
+            watch.note_data(self.now);
+        }
+    }
+
+    /// The peer probes on a `session` that we have left, by another path, and the path in use is
+    /// silent. Handshakes that crossed can leave the two sides so. One calls, and the other follows.
+    pub fn end_split(&mut self, session: &Session) {
+        let pairing = self.state.pairings.iter().find(|it| it.id == session.pairing);
+        let leads = pairing.map(|it| it.name()).is_some_and(|name| name.own < name.theirs);
+        if leads && !self.was_heard_lately() {
+            self.request_handshake();
+        }
     }
 
     /// A handshake came by `path`, which becomes the endpoint.
@@ -141,6 +159,8 @@ impl LockedPeer<'_> {
         let is_fallback = |path| state.endpoints.contains(path) && state.endpoints.rank(path) > 0;
         let first = state.path.filter(|&path| !(is_free && is_fallback(path)));
         let mut paths = state.endpoints.starting_with(first);
+        let other_port = state.watch.as_ref().and_then(|watch| watch.other_port);
+        paths.extend(other_port.filter(|&path| !state.endpoints.contains(path)));
         // In `wireguard` only the last InitHello stays answerable, so each gets to be the last.
         if (is_classical || !is_chosen) && !paths.is_empty() {
             let places = round % paths.len();

@@ -108,20 +108,6 @@ impl LockedPeer<'_> {
         self.schedule_try(spaced.map_or(self.now, |last| last + REKEY_TIMEOUT));
     }
 
-    /// Calls each endpoint that is preferred to the one in use, unless a handshake is running.
-    pub fn start_trial(&mut self) {
-        let pairing = self.state.sessions.last().map(|last| last.pairing);
-        let paths = self.preferred_paths();
-        let retries = &mut self.state.retries;
-        if retries.next == Next::Never && pairing.is_some() && !paths.is_empty() {
-            retries.is_trial = true;
-            retries.turn = (pairing, Duration::ZERO);
-            retries.untried = paths.into();
-            retries.ends = Some(self.now + REKEY_TIMEOUT);
-            self.queue_try();
-        }
-    }
-
     /// Data is waiting, so the 90 seconds of retries start anew, and they leave the background.
     pub fn request_handshake_for_data(&mut self) {
         self.request_handshake();
@@ -146,7 +132,7 @@ impl LockedPeer<'_> {
         if at > self.now { self.state.retries.next = Next::At(at) } else { self.queue_try() }
     }
 
-    fn queue_try(&mut self) {
+    pub fn queue_try(&mut self) {
         let state = &mut *self.state;
         if state.retries.went_unanswered() && state.held.is_empty() && !state.is_connected(self.now)
         {
@@ -314,9 +300,15 @@ impl LockedPeer<'_> {
         let sid = session.local_sid;
         // The attempt's sid passes to the session without ever being free.
         self.state.retries.attempts.retain(|attempt| attempt.sid != sid);
+        let bytes = Hello::Resp.layout(suite).wire_len();
+        if self.needs_echo() {
+            self.state.rx_bytes += bytes as u64;
+            return self.add_candidate(Arc::new(session), path);
+        }
         self.end_retries();
-        self.heard_handshake(path, Hello::Resp.layout(suite).wire_len(), true);
+        self.heard_handshake(path, bytes, true);
         self.install(Arc::new(session), suite, Some(REKEY_AFTER_TIME));
+        self.await_transport();
 
         if let Some(datagram) = init_conf {
             self.send_handshake(&datagram);

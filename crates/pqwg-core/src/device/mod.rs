@@ -38,6 +38,7 @@ mod status;
 #[cfg(test)]
 mod tests;
 mod timeout;
+mod trials;
 mod work;
 
 use std::collections::{BTreeMap, HashMap};

@@ -195,6 +195,9 @@ impl LockedPeer<'_> {
             let before = self.state.path;
             self.heard_from(path, bytes);
             self.note_move(before, false);
+            if let Some(watch) = &mut self.state.watch {
+                watch.note_transport();
+            }
         } else {
             self.state.rx_bytes += bytes as u64;
         }

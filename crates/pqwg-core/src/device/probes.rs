@@ -8,6 +8,7 @@ use super::{Device, locked::LockedPeer};
 use crate::control::probe::Probe;
 use crate::path::{Verdict, Watch};
 use crate::rate::Rate;
+use crate::session::Session;
 use crate::time::Moment;
 use crate::wire::TRANSPORT_OVERHEAD;
 use crate::{DropCause, Event, Path, Probing, Protocol};
@@ -66,15 +67,29 @@ impl LockedPeer<'_> {
         watch.note_proof(self.now);
     }
 
+    /// Our handshake has been answered. With a list, more than that must come.
+    pub fn await_transport(&mut self) {
+        let is_list = self.state.endpoints.is_list();
+        if let Some(watch) = self.state.watch.as_mut().filter(|_| is_list) {
+            watch.await_transport(self.now);
+        }
+    }
+
     /// A datagram with `packet_len` bytes of padded packet held `probe`.
     pub fn receive_probe(
         &mut self,
         probe: Probe,
         packet_len: usize,
-        path: Path,
+        (session, path): (&Session, Path),
     ) -> Result<(), DropCause> {
+        if matches!(probe, Probe::Echo { .. }) && self.adopt_candidate(session, path) {
+            return Ok(());
+        }
         // It may be from another hub than the one that an answer would reach.
-        if !self.is_in_use(path) {
+        if session.is_left() && !self.is_in_use(path) {
+            if matches!(probe, Probe::Request { .. }) {
+                self.end_split(session);
+            }
             return Ok(());
         }
         let now = self.now;
@@ -143,7 +158,13 @@ impl LockedPeer<'_> {
         {
             let has_roamed = state.path.is_some_and(|path| !state.endpoints.contains(path));
             watch.failback.begin_trial(has_roamed, now);
-            self.start_trial();
+            self.try_preferred();
+        }
+        if let Some(watch) = &mut self.state.watch
+            && is_due(watch.doubt_deadline())
+        {
+            watch.begin_doubt(now);
+            self.try_others();
         }
     }
 
@@ -175,7 +196,7 @@ impl LockedPeer<'_> {
     }
 
     /// Sends a probe for each of these lengths of a datagram, and then a short one.
-    fn send_probes(&mut self, lengths: &[usize]) {
+    pub fn send_probes(&mut self, lengths: &[usize]) {
         let Some(watch) = &mut self.state.watch else { return };
         let probe = Probe::Request { serial: watch.begin_probes(self.now) };
         lengths.iter().for_each(|&length| self.send_probe(probe, Some(length)));

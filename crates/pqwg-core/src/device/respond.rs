@@ -320,6 +320,7 @@ impl LockedPeer<'_> {
             self.heard_handshake(path, 0, false);
             self.take_call(answered, session.clone());
         } else {
+            self.note_declined(path);
             session.leave();
             self.add_session(session.clone(), 1);
             self.state.unconfirmed = None;

@@ -254,6 +254,16 @@ impl LockedPeer<'_> {
         self.out.emit_mtu_probe(permit.path, permit.peer, datagram);
     }
 
+    /// Sends a short probe on another session and path than those in use.
+    pub fn send_probe_on(&mut self, session: Arc<Session>, path: Path) {
+        let packet = Probe::Request { serial: 0 }.encode();
+        let run = self.stage([packet]);
+        let Some(first_counter) = session.reserve(1) else { return };
+        self.state.tx_bytes += run[0].datagram.len() as u64;
+        Permit { session, first_counter, path, peer: self.state.fingerprint() }
+            .seal(&run, self.out);
+    }
+
     fn stage(&mut self, packets: impl IntoIterator<Item: AsRef<[u8]>>) -> Vec<Staged> {
         let mtu = self.device.mtu.load(Relaxed);
         let mut stage = |packet: &[u8]| {

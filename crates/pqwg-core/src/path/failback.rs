@@ -1,6 +1,6 @@
 //! When to try the endpoints that are preferred to the one in use.
 //!
-//! A *trial* is one handshake with each, while traffic goes on as before. The first to answer is
+//! A *trial* is one handshake with each, while traffic goes on as before. The first that works is
 //! taken. One that then fails again is left alone twice as long each time, so nothing flaps.
 
 use std::time::Duration;
@@ -19,6 +19,8 @@ const PAUSE: Duration = Duration::from_secs(16);
 /// within seconds. But a peer may also have moved for good. So that pause starts short, and doubles.
 const FIRST_PAUSE_AFTER_ROAMING: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE_AFTER_ROAMING: Duration = Duration::from_secs(1024);
+/// A peer that moves away again this soon after a return does not want it, and the pause stays.
+const UNDONE_WITHIN: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Failback {
@@ -42,7 +44,10 @@ impl Failback {
 
     /// The endpoint in use is no longer the best, though none has failed.
     pub fn displaced(&mut self, now: Moment) {
-        self.pause = FIRST_PAUSE_AFTER_ROAMING;
+        if self.returned.is_none_or(|at| now >= at + UNDONE_WITHIN) {
+            self.pause = FIRST_PAUSE_AFTER_ROAMING;
+        }
+        self.pause = self.pause.max(FIRST_PAUSE_AFTER_ROAMING);
         self.next_trial = Some(now.max(self.last_trial + self.pause));
     }
 

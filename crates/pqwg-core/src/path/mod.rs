@@ -9,7 +9,7 @@
 //! | `mtu` | the search for the longest datagram that arrives |
 //! | `watch` | all three for one peer, with its round trip |
 //!
-//! They only decide. `device/endpoints.rs` and `device/probes.rs` act on it.
+//! They only decide. In `device/`, `endpoints`, `probes` and `trials` act on it.
 
 mod endpoints;
 mod failback;

@@ -3,6 +3,9 @@
 //! Probes go in *rounds*: several lengths at once, and then a short one. A round in which none is
 //! answered says nothing about lengths. The first round of a search asks only whether the last
 //! result still holds, and usually ends it.
+//!
+//! A full queue also drops long datagrams and passes short ones. So a loss counts toward a new limit
+//! only if as many bytes got through right behind it, in datagrams that are known to fit.
 
 use std::time::Duration;
 
@@ -17,14 +20,18 @@ const CLOSE: usize = 32;
 /// each round that gets none.
 const PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PATIENCE: Duration = Duration::from_secs(3600);
-/// After a round's first answer, for a longer probe that was overtaken.
+/// A round goes on for so long after the echo of its last probe, and after that of any other.
 const REORDERING: Duration = Duration::from_millis(25);
+const SLOW_LINK: Duration = Duration::from_millis(250);
+/// How many probes that fit follow the loss that would settle a search.
+const WITNESSES: usize = 3;
 /// A round cuts the open range into this many parts.
 const PARTS: usize = 7;
 /// The RFC's MAX_PROBES: how often one byte more than a new limit must fail.
 const MISSES: u8 = 3;
-/// A path that keeps changing its mind gets the best result so far.
-const MAX_ROUNDS: u8 = 16;
+/// A search that takes more rounds has met congestion. It changes nothing, and the next one waits.
+const MAX_ROUNDS: u8 = 20;
+const PAUSE_AFTER_CONGESTION: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct Mtu {
@@ -63,6 +70,8 @@ struct Round {
     /// The longest first.
     lengths: Vec<usize>,
     longest_answered: Option<usize>,
+    bytes_answered: usize,
+    has_last: bool,
     ends: Moment,
 }
 
@@ -113,7 +122,11 @@ impl Mtu {
         if let Some(round) = round.filter(|round| round.serial == serial) {
             let length = if round.lengths.contains(&length) { length } else { 0 };
             round.longest_answered = round.longest_answered.max(Some(length));
-            round.ends = round.ends.min(now + REORDERING);
+            round.bytes_answered = round.bytes_answered.saturating_add(length);
+            if !round.has_last {
+                round.has_last = length == 0;
+                round.ends = now + if round.has_last { REORDERING } else { SLOW_LINK };
+            }
         }
     }
 
@@ -135,12 +148,16 @@ impl Mtu {
                     self.not_before = now + PAUSE;
                     return None;
                 }
+                if search.rounds == MAX_ROUNDS {
+                    (self.is_wanted, self.not_before) = (true, now + PAUSE_AFTER_CONGESTION);
+                    return None;
+                }
                 search
             }
         };
         let patience = PAUSE.saturating_mul(2u32.saturating_pow(self.unanswered_rounds));
         let (lengths, ends) = (search.lengths(), now + patience.min(LONGEST_PATIENCE));
-        search.round = Round { serial, lengths: lengths.clone(), longest_answered: None, ends };
+        search.round = Round { serial, lengths: lengths.clone(), ends, ..Round::default() };
         self.search = Some(search);
         self.is_wanted = false;
         self.last_round = now;
@@ -173,6 +190,9 @@ impl Search {
         lengths.retain(|length| (self.fits + 1..=self.ceiling).contains(length));
         lengths.sort_unstable_by(|a, b| b.cmp(a));
         lengths.dedup();
+        if self.rounds > 0 && self.too_long == self.fits + 1 {
+            lengths.extend([self.fits; WITNESSES]);
+        }
         lengths
     }
 
@@ -186,9 +206,11 @@ impl Search {
         self.too_long = missed.min().unwrap_or(self.ceiling + 1);
         self.rounds += 1;
         let is_exact = self.too_long == self.fits + 1;
-        self.misses += u8::from(is_exact);
+        let has_room =
+            self.round.bytes_answered >= self.guess.max(self.too_long).min(WITNESSES * self.fits);
+        self.misses += u8::from(is_exact && has_room);
         let is_sure =
             self.fits == self.ceiling || known == Some(self.fits) || self.misses == MISSES;
-        is_exact && is_sure || self.rounds == MAX_ROUNDS
+        is_exact && is_sure
     }
 }

@@ -2,15 +2,19 @@
 
 use std::time::Duration;
 
-use super::Endpoints;
 use super::failback::Failback;
 use super::liveness::Liveness;
 use super::mtu::Mtu;
+use super::{Endpoints, Path};
 use crate::time::{Moment, earliest};
 use crate::wire::TRANSPORT_OVERHEAD;
 
 /// After its last data, a link counts as in use for as long as WireGuard owes a keepalive.
 const IN_USE_FOR: Duration = crate::limits::KEEPALIVE_TIMEOUT;
+
+/// An endpoint that has sent only a handshake for this long is doubted, and then ever so often.
+const DOUBT_AFTER: Duration = Duration::from_secs(1);
+const DOUBT_EVERY: Duration = Duration::from_secs(16);
 
 #[derive(Default)]
 pub struct Watch {
@@ -23,6 +27,11 @@ pub struct Watch {
     pub serial: u32,
     /// When those were sent, until one is answered.
     unanswered_since: Option<Moment>,
+    /// When the endpoint in use answered our handshake, until it sends anything else.
+    mute_since: Option<Moment>,
+    next_doubt: Moment,
+    /// A call that we declined, from another port of the host in use. That may have restarted.
+    pub other_port: Option<Path>,
     last_data: Moment,
     idle_from: Moment,
 }
@@ -59,8 +68,30 @@ impl Watch {
         self.liveness.note_proof(self.last_data, now);
     }
 
+    pub fn await_transport(&mut self, now: Moment) {
+        self.mute_since.get_or_insert(now);
+    }
+
+    pub fn note_transport(&mut self) {
+        self.mute_since = None;
+    }
+
+    pub fn is_mute(&self) -> bool {
+        self.mute_since.is_some()
+    }
+
+    /// The other endpoints are about to be tried, which the next handshake would cut short.
+    pub fn begin_doubt(&mut self, now: Moment) {
+        self.next_doubt = now + DOUBT_EVERY;
+        if !self.liveness.is_lost() {
+            self.note_proof(now);
+        }
+    }
+
     /// Another host may answer now, by another way.
     pub fn start_afresh(&mut self, now: Moment) {
+        (self.mute_since, self.other_port) = (None, None);
+        self.next_doubt = Moment::ZERO;
         self.round_trip = None;
         self.unanswered_since = None;
         self.mtu.start_afresh(now);
@@ -70,6 +101,7 @@ impl Watch {
     pub fn rest(&mut self) {
         self.liveness = Liveness::default();
         self.round_trip = None;
+        (self.mute_since, self.other_port) = (None, None);
         self.idle_from = Moment::ZERO;
         self.mtu.rest();
     }
@@ -96,7 +128,13 @@ impl Watch {
         self.failback.next_trial.filter(|&due| due < self.idle_from)
     }
 
+    pub fn doubt_deadline(&self) -> Option<Moment> {
+        Some(self.next_doubt.max(self.mute_since? + DOUBT_AFTER))
+            .filter(|&due| due < self.idle_from)
+    }
+
     pub fn deadline(&self, endpoints: &Endpoints) -> Option<Moment> {
-        earliest([self.liveness_deadline(endpoints), self.search_deadline(), self.trial_deadline()])
+        let trial = earliest([self.trial_deadline(), self.doubt_deadline()]);
+        earliest([self.liveness_deadline(endpoints), self.search_deadline(), trial])
     }
 }

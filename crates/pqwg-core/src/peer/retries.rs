@@ -84,6 +84,8 @@ pub struct Retries {
     pub untried: VecDeque<Path>,
     /// These attempts only look for a better endpoint, once. The link does not depend on them.
     pub is_trial: bool,
+    /// The sessions that this trial has made.
+    pub candidates: Vec<Sid>,
     /// The latest try sent an InitHello.
     pub awaits_reply: bool,
     /// Oldest first.
@@ -148,7 +150,7 @@ impl Retries {
     pub fn end(&mut self) -> Vec<Attempt> {
         (self.next, self.ends, self.awaits_reply) = (Next::Never, None, false);
         self.untried = VecDeque::new();
-        self.is_trial = false;
+        (self.is_trial, self.candidates) = (false, Vec::new());
         std::mem::take(&mut self.attempts)
     }
 

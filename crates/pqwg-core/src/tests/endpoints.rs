@@ -86,6 +86,25 @@ fn traffic_moves_to_the_next_endpoint_and_back() {
 }
 
 #[test]
+fn an_endpoint_that_passes_only_handshakes_is_left_and_not_returned_to() {
+    for suite in KINDS {
+        let mut network = with_hubs(suite, 2, |_| {});
+        let hub = network.hosts[B].address;
+        network.lose(move |it| it.bytes[0] == 4 && (it.to == hub || it.from == hub));
+        assert!(network.time_to_reach(C) < 5.0, "{suite}");
+        let before = network.hosts[C].received.len();
+        network.upload_for(200.0);
+        network.run(0.1);
+        assert_eq!((network.hosts[C].received.len() - before, network.moves()), (2000, 1));
+
+        network.run(1000.0);
+        assert!(network.time_to_reach(C) < 2.0, "{suite}, from rest");
+        network.heal();
+        assert!(network.time_to_reach(B) < 21.0, "it has failed twice");
+    }
+}
+
+#[test]
 fn a_hub_that_ignores_probes_is_left_in_time_too() {
     for suite in KINDS {
         let mut network = with_hubs(suite, 2, |_| {});
@@ -204,6 +223,62 @@ fn a_dead_address_gives_way_to_the_configured_one_without_probes_too() {
         assert!(network.log.iter().all(|it| it.to != configured));
         network.hosts[B].address = configured;
         assert!(network.time_to_reach(B) < 21.0, "{suite}");
+    }
+}
+
+#[test]
+fn two_peers_that_prefer_different_paths_settle_on_one() {
+    // Indexes into a host's two addresses, which A lists for B, and B for A.
+    let lists: [[&[usize]; 2]; 3] = [[&[0], &[1]], [&[0, 1], &[1]], [&[0, 1], &[1, 0]]];
+    for (suite, lists) in KINDS.into_iter().flat_map(|suite| lists.map(|it| (suite, it))) {
+        for (head_start, pause) in [(0.0, 0.1), (0.005, 0.1), (0.5, 0.1), (0.0, 3.0), (0.5, 3.0)] {
+            let mut network = Network::pair(suite);
+            for (host, peer) in [(A, B), (B, A)] {
+                let first = network.hosts[peer].address;
+                let path = |&which: &usize| vec![[first, second_address(first)][which].into()];
+                network.restart(host);
+                network.configure(host, peer, |config| {
+                    config.endpoints = lists[host].iter().map(path).collect();
+                    config.probing = Probing::On;
+                });
+            }
+            network.send(A, B, b"first");
+            network.run(head_start);
+            let talk = |network: &mut Network, duration: f64| {
+                let rounds = (duration / pause) as usize;
+                for _ in 0..rounds {
+                    network.send(B, A, b"back");
+                    network.send(A, B, b"there");
+                    network.run(pause);
+                }
+                rounds
+            };
+            talk(&mut network, 15.0);
+            network.hosts.iter_mut().for_each(|it| (it.events, it.received) = (vec![], vec![]));
+            let sent = talk(&mut network, 400.0);
+
+            let case = format!("{suite}, {lists:?}, {head_start}, {pause}");
+            let statuses = [network.status(A, B), network.status(B, A)];
+            assert_eq!(network.moves(), 0, "{case}");
+            assert!(network.hosts.iter().all(|host| host.received.len() == sent), "{case}");
+            assert!(
+                statuses.iter().all(|it| it.path_mtu.is_some() && it.failure.is_none()),
+                "{case}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_hub_that_restarts_on_another_port_at_once_is_found() {
+    for suite in KINDS {
+        let mut network = with_hubs(suite, 1, |_| {});
+        network.upload_for(1.05);
+        network.restart(B);
+        network.hosts[B].address.set_port(7);
+        network.dial(B, A, |_| {});
+        network.send_as_hub(B);
+        assert!(network.time_to_reach(B) < 5.0, "{suite}");
     }
 }
 

@@ -28,6 +28,17 @@ pub fn key(suite: Suite, number: usize) -> PrivateKey {
     KEYS.lock().unwrap().entry((suite, number)).or_insert_with(make).clone()
 }
 
+const SECOND: u16 = 51866;
+
+/// Each host is also on a second network, and sends from this address there.
+pub fn second_address(first: SocketAddr) -> SocketAddr {
+    let low = match first.ip() {
+        std::net::IpAddr::V4(ip) => ip.to_bits().into(),
+        std::net::IpAddr::V6(ip) => ip.to_bits(),
+    };
+    (std::net::Ipv6Addr::from_bits(0x2001_0db8 << 96 | low), SECOND).into()
+}
+
 fn seed(number: usize) -> [u8; 32] {
     let mut seed = [0x55; 32];
     seed[8..16].copy_from_slice(&(number as u64).to_le_bytes());
@@ -204,8 +215,9 @@ impl Network {
         }
         host.deadline = host.deadline.into_iter().chain(out.deadline()).min();
         host.events.extend(out.events());
-        let from = host.address;
         for transmit in out.transmits() {
+            let is_second = transmit.path.remote.is_ipv6() && transmit.path.remote.port() == SECOND;
+            let from = if is_second { second_address(host.address) } else { host.address };
             for bytes in transmit.datagrams().map(<[u8]>::to_vec) {
                 let datagram = Datagram { sent: self.time, from, to: transmit.path.remote, bytes };
                 if !(self.loses)(&datagram) {
@@ -297,9 +309,9 @@ impl Network {
 
     /// Hands a datagram over at once.
     pub fn deliver(&mut self, datagram: &Datagram) {
-        let Some(host) = self.hosts.iter().position(|host| host.address == datagram.to) else {
-            return;
-        };
+        let has_it =
+            |host: &Host| [host.address, second_address(host.address)].contains(&datagram.to);
+        let Some(host) = self.hosts.iter().position(has_it) else { return };
         let (mut bytes, mut received) = (datagram.bytes.clone(), Vec::new());
         let arrival = (Path::new(datagram.from), &mut bytes[..]);
         self.act(host, |device, now, out| {

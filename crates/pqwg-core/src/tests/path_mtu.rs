@@ -77,6 +77,23 @@ fn neither_loss_nor_an_outage_is_taken_for_a_narrow_path() {
 }
 
 #[test]
+fn a_queue_with_room_only_for_short_datagrams_is_not_taken_for_a_narrow_path() {
+    let (mut network, mut dice) = (probing(), Dice(2));
+    let (far, mut burst) = (network.hosts[B].address, (seconds(0.0), 0));
+    network.lose(move |datagram| {
+        if burst.0 != datagram.sent {
+            burst = (datagram.sent, 600 + dice.below(900));
+        }
+        let is_queued = datagram.to == far && datagram.kind() == Kind::Data;
+        let left = burst.1.checked_sub(if is_queued { datagram.bytes.len() } else { 0 });
+        burst.1 = left.unwrap_or(burst.1);
+        left.is_none()
+    });
+    network.fill_for(300.0);
+    assert_eq!((network.limit_changes(), network.status(A, B).path_mtu), (0, Some(1480)));
+}
+
+#[test]
 fn the_search_goes_as_far_as_the_tunnels_mtu() {
     let mut network = probing();
     network.narrow_to(9000);

@@ -91,10 +91,11 @@ pub(super) fn listen_port(value: &str) -> Result<Option<u16>, Error> {
 }
 
 pub(super) fn listen_tcp(value: &str) -> Result<Option<u16>, Error> {
-    let port = if is_off(value) { Some(0) } else { decimal(value) };
-    let port =
-        port.ok_or_else(|| expected(value, "off, or a port from 1 to 65535, such as 443"))?;
-    Ok((port != 0).then_some(port))
+    let port = decimal(value).filter(|&port| port != 0);
+    if port.is_none() && !is_off(value) {
+        return Err(expected(value, "off, or a port from 1 to 65535, such as 443"));
+    }
+    Ok(port)
 }
 
 pub(super) fn fwmark(value: &str) -> Result<Option<u32>, Error> {

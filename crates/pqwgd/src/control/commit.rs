@@ -104,6 +104,7 @@ impl Control {
     }
 
     fn start_or_update(&mut self, update: &PeerUpdate, actions: &mut Actions) -> PeerConfig {
+        let was_running = self.metadata.contains_key(&update.peer);
         let known = self.metadata.entry(update.peer).or_insert_with(|| {
             self.last_serial += 1;
             self.order.insert(self.last_serial, update.peer);
@@ -112,6 +113,7 @@ impl Control {
         let mut metadata = known.clone();
         let peer = self.peer(update.peer).expect("it has just been added");
         if update.has_new_endpoint {
+            metadata.has_untried_endpoint = was_running;
             metadata.resolved.keep_names_of(peer);
             update.found.iter().for_each(|(name, found)| _ = metadata.resolved.set(name, found));
             let unknown =

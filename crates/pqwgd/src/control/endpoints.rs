@@ -62,6 +62,16 @@ impl Control {
         paths.flatten().map(|path| path.remote)
     }
 
+    /// Whether `path` is only still in use because the peer's edited `Endpoint` has not worked.
+    /// It says so once.
+    pub fn has_outlived_its_endpoint(&mut self, peer: Fingerprint, path: Path) -> bool {
+        let Some(metadata) = self.metadata.get_mut(&peer) else { return false };
+        let is_edited = std::mem::take(&mut metadata.has_untried_endpoint);
+        let is_it = |it: &Path| (it.remote, it.protocol) == (path.remote, path.protocol);
+        let paths = self.peer(peer).map(|it| self.metadata[&peer].resolved.paths(it));
+        is_edited && !paths.iter().flatten().flatten().any(is_it)
+    }
+
     pub fn is_unresolved(&self, peer: Fingerprint) -> bool {
         let known = self.peer(peer).zip(self.metadata.get(&peer));
         known.is_some_and(|(peer, metadata)| metadata.resolved.lacks_all(peer))

@@ -10,6 +10,8 @@ pub(crate) struct Metadata {
     pub resolved: Resolved,
     pub endpoint_state: EndpointState,
     pub logged: Logged,
+    /// Its `Endpoint` was edited while it ran, and the log has yet to say whether that works.
+    pub has_untried_endpoint: bool,
 }
 
 /// Whether the address in use is known to be the peer's.

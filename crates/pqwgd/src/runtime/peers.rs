@@ -63,7 +63,7 @@ impl Runtime {
                 let packet = Dropped::Packet { source, destination };
                 return self.on_drop(Cause::Core(cause), peer, packet);
             }
-            Core::FailbackFailed { peer, .. } => return self.on_silence(peer, true),
+            Core::FailbackFailed { peer, .. } => return self.on_failed_trial(peer),
             Core::PacketLimitChanged { peer, .. } => return self.log_packet_limit(peer),
             Core::KeyUpdateWaiting { .. } => return self.key_writes.throttle.is_wanted = true,
             Core::KeyChangeRefused { peer, how, .. } => return self.log_refusal(peer, how),
@@ -122,6 +122,18 @@ impl Runtime {
             self.on_silence(peer, has_called);
         }
         reason
+    }
+
+    fn on_failed_trial(&mut self, peer: Fingerprint) {
+        if let Some(path) = self.path_to(peer)
+            && self.control.has_outlived_its_endpoint(peer, path)
+        {
+            tracing::warn!(
+                peer = self.log_name(peer),
+                "the new Endpoint does not answer, so traffic stays on {path} for now"
+            );
+        }
+        self.on_silence(peer, true);
     }
 
     /// Either end of the way may have changed.

@@ -22,7 +22,7 @@ const MAX_UNCLAIMED: usize = 512;
 const ACCEPTS_AT_A_TIME: usize = 64;
 /// Between dials, and after the system has refused to accept.
 const PAUSE: Duration = Duration::from_millis(100);
-/// Between the handshakes that replace broken connections.
+/// Between the handshakes that replace one path's broken connections.
 const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -37,7 +37,8 @@ pub(super) struct Tcp {
     claims: HashMap<Path, Vec<Fingerprint>>,
     wanted: Vec<Path>,
     dials: Throttle,
-    reconnect_from: Duration,
+    /// The paths that were replaced lately, each with the end of its pause.
+    reconnected: VecDeque<(Path, Duration)>,
 }
 
 /// The oldest first, each with its end.
@@ -203,13 +204,14 @@ impl Runtime {
     fn on_broken(&mut self, path: Path, error: &io::Error, now: Duration) {
         tracing::debug!("the connection with {path} has ended: {error}");
         self.tcp.unclaimed.remove(path);
-        if path.local.is_some() || now < self.tcp.reconnect_from {
+        self.tcp.reconnected.retain(|&(_, until)| now < until);
+        if path.local.is_some() || self.tcp.reconnected.iter().any(|&(other, _)| other == path) {
             return;
         }
         for &peer in self.tcp.claims.get(&path).into_iter().flatten() {
             let status = self.device.peer(peer, clock::now());
             if status.is_some_and(|status| status.connected && status.failure.is_none()) {
-                self.tcp.reconnect_from = now + RECONNECT_PAUSE;
+                self.tcp.reconnected.push_back((path, now + RECONNECT_PAUSE));
                 self.drive(|device, now, out| device.connect(peer, now, out));
             }
         }

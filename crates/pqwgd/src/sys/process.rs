@@ -58,11 +58,6 @@ pub fn allow_descriptors(wanted: u64) {
     let _ = setrlimit(Resource::Nofile, Rlimit { current, maximum });
 }
 
-/// The most TCP connections that a tunnel should keep, which leaves half the descriptors for the rest.
-pub fn room_for_connections() -> usize {
-    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| (limit / 2) as usize)
-}
-
 /// Takes over a descriptor that our caller left open. The process must have opened nothing yet,
 /// and must claim each number once.
 pub fn claim_inherited(fd: RawFd) -> Option<OwnedFd> {

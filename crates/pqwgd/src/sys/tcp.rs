@@ -4,6 +4,7 @@ use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use rustix::process::{Resource, getrlimit};
 use socket2::{Domain, Socket, Type};
 
 use super::udp::set;
@@ -19,6 +20,11 @@ const GIVE_UP_AFTER: Duration = Duration::from_secs(3);
 const NOTSENT_LOWAT: libc::c_int = libc::TCP_NOTSENT_LOWAT;
 #[cfg(not(target_os = "linux"))]
 const NOTSENT_LOWAT: libc::c_int = 0x201;
+
+/// The most connections that a tunnel should keep, which leaves half the descriptors for the rest.
+pub fn room_for_connections() -> usize {
+    getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| (limit / 2) as usize)
+}
 
 /// The connections that it accepts inherit its options and its mark.
 pub fn listen(address: SocketAddr, fwmark: u32) -> io::Result<Socket> {

@@ -138,7 +138,7 @@ impl Builder {
             has_state_file,
             threads: self.threads,
             cores: thread::available_parallelism().unwrap_or(NonZeroUsize::MIN),
-            max_connections: crate::sys::process::room_for_connections(),
+            max_connections: crate::sys::tcp::room_for_connections(),
             confinement,
             isolation: None,
             after_large_change: || {},

@@ -41,6 +41,11 @@ pub fn add(args: &PeerAddArgs) -> Outcome {
     }
     // Stock WireGuard reads one endpoint, and only for UDP.
     let plain = enrolment.endpoint.first(Protocol::Udp).filter(|_| !suite.is_post_quantum());
+    if plain.is_none() && !suite.is_post_quantum() {
+        output::warn(
+            "PublicEndpoint has only tcp://, which pqwgd reads and stock WireGuard does not",
+        );
+    }
     let link = (hub_key, peer.preshared_key.clone(), plain.unwrap_or(&enrolment.endpoint).clone());
     text.push(&client_file(client, key_file.as_deref(), link, &enrolment.settings));
     enrolment.commit(&peer, &text, if args.replace { "Replaced the keys of" } else { "Added" })?;

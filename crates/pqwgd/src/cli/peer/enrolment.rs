@@ -183,6 +183,11 @@ fn public_endpoint(hub: &Interface) -> Outcome<Endpoint> {
         let advice = format!("add `ListenPort = {}` to [Interface]", endpoint.port());
         return Err(format!("a hub needs a fixed port; {advice}").into());
     }
+    if endpoint.has_tcp() && hub.listen_tcp.is_none() {
+        output::warn(
+            "PublicEndpoint has tcp://, but without ListenTCP this hub takes no connection",
+        );
+    }
     Ok(endpoint)
 }
 

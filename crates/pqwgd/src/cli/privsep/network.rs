@@ -63,7 +63,7 @@ fn run(
     if is_process {
         process::allow_descriptors(DESCRIPTORS);
     }
-    let max_connections = process::room_for_connections();
+    let max_connections = crate::sys::tcp::room_for_connections();
     let isolation = sandbox::enter(&start.user, is_process)?;
 
     let asked = Arc::new(Asked::default());
