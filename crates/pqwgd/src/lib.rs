@@ -29,7 +29,8 @@
 //!
 //! The library logs through `tracing`. It never forks, sandboxes or handles signals, and any number
 //! of tunnels can share a process. Depend on it with `default-features = false` to leave out the
-//! command line. To bring your own sockets, threads and clock, use [`pqwg_core`] instead.
+//! command line. The feature `sockets` adds TCP, UDP and name lookups that need no privileges.
+//! To bring your own sockets, threads and clock, use [`pqwg_core`] instead.
 
 #![deny(unsafe_code)]
 
@@ -46,6 +47,8 @@ pub mod fuzzing;
 mod host;
 mod privileged;
 mod runtime;
+#[cfg(feature = "sockets")]
+pub mod sockets;
 mod state;
 mod status;
 #[allow(unsafe_code)]

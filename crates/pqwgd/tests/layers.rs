@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 /// A module may name only those after it.
-const LAYERS: &str = "fuzzing cli tunnel api runtime privileged control host datapath \
+const LAYERS: &str = "fuzzing cli tunnel sockets api runtime privileged control host datapath \
                       status state error config sys";
 
 /// What `lib.rs` re-exports, by the module that defines it.

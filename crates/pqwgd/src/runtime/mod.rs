@@ -15,6 +15,8 @@ mod dns;
 mod drops;
 mod events;
 mod expiry;
+#[cfg(feature = "sockets")]
+mod for_sockets;
 mod handle;
 mod keys;
 mod life_cycle;

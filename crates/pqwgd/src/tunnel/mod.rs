@@ -1,6 +1,8 @@
 //! A running tunnel, as an application holds it.
 
 mod builder;
+#[cfg(feature = "sockets")]
+mod with_sockets;
 
 use std::fmt;
 use std::path::PathBuf;

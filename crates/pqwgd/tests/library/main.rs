@@ -5,5 +5,7 @@ mod metrics;
 mod node;
 mod reload;
 mod socket;
+#[cfg(feature = "sockets")]
+mod sockets;
 mod state;
 mod status;

@@ -78,6 +78,29 @@ impl PacketChannel {
         Ok(())
     }
 
+    /// Sends packets that we made ourselves. The tunnel gets as many at once as fit, so that it
+    /// can encrypt and send them as a batch.
+    #[cfg(feature = "sockets")]
+    pub(crate) async fn send_all(&self, packets: impl Iterator<Item = &[u8]>) -> io::Result<()> {
+        let mut packets = packets.peekable();
+        if packets.peek().is_none() {
+            return Ok(());
+        }
+        let send_what_fits = || {
+            let mut queue = self.0.outbound.lock();
+            if queue.closed {
+                return Err(stopped());
+            }
+            let was_empty = queue.bytes.is_empty();
+            while packets.next_if(|packet| queue.push(packet)).is_some() {}
+            if was_empty {
+                self.0.outbound_ready.raise();
+            }
+            if packets.peek().is_some() { Err(ErrorKind::WouldBlock.into()) } else { Ok(()) }
+        };
+        retry(&self.0.outbound_room, send_what_fits).await
+    }
+
     /// Waits for one IP packet from a peer, copies it into `buffer` and returns its length. Dropping
     /// the future loses no packet.
     ///
