@@ -22,6 +22,7 @@ mod mistakes;
 mod overload;
 mod path_mtu;
 mod peer_life;
+mod proxy;
 mod queues;
 mod refusals;
 mod released;

@@ -12,6 +12,7 @@ use pqwg_core::{Prefix, Suite};
 use tracing::level_filters::LevelFilter;
 
 use super::logging;
+use super::proxy::ProxyArgs;
 use super::target::Target;
 
 /// A post-quantum WireGuard daemon
@@ -99,13 +100,17 @@ pub struct DaemonArgs {
 }
 
 impl DaemonArgs {
-    /// Other programs read `LOG_LEVEL` too, so a value that means nothing to us is no error.
     pub fn log_level(&self) -> LevelFilter {
+        self.log_level_or(LevelFilter::INFO)
+    }
+
+    /// Other programs read `LOG_LEVEL` too, so a value that means nothing to us is no error.
+    pub fn log_level_or(&self, default: LevelFilter) -> LevelFilter {
         let from = |variable| logging::parse_level(&std::env::var(variable).ok()?).ok();
         self.log_level
             .or_else(|| from("WG_LOG_LEVEL"))
             .or_else(|| from("LOG_LEVEL"))
-            .unwrap_or(LevelFilter::INFO)
+            .unwrap_or(default)
     }
 }
 
@@ -179,6 +184,11 @@ pub enum Command {
         #[arg(value_name = "NAME", value_parser = Target::parse)]
         target: Target,
     },
+    /// Run a tunnel with no root and no interface, as a SOCKS5 or HTTP proxy or as port forwards
+    ///
+    /// It runs in the foreground, and also reads wireproxy's files. Names are looked up through the
+    /// file's DNS, inside the tunnel. --socks5, --http, --forward and --expose may be repeated.
+    Proxy(ProxyArgs),
     /// Show live status, and why a peer is not connected
     Show(ShowArgs),
     /// Have a running tunnel read its file again, and report the outcome

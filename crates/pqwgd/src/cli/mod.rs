@@ -13,6 +13,7 @@ mod logging;
 mod output;
 mod peer;
 pub(crate) mod privsep;
+mod proxy;
 mod qr;
 mod reload;
 mod run;
@@ -79,6 +80,7 @@ fn dispatch(cli: Cli) -> Outcome {
         Command::Up { target, daemon } => service::up(&target, &daemon),
         Command::Down { target } => service::down(&target),
         Command::Restart { target } => service::restart(&target),
+        Command::Proxy(args) => proxy::run(&args),
         Command::Show(args) => show::run(&args),
         Command::Reload { interface } => reload::run(&interface),
         Command::Check { config } => check::run(&config),

@@ -41,6 +41,8 @@ mod text;
 pub(crate) mod time;
 pub(crate) mod validate;
 mod values;
+#[cfg(feature = "cli")]
+pub(crate) mod wireproxy;
 pub(crate) mod writer;
 
 use std::path::Path;

@@ -366,7 +366,7 @@ fn mode_of_file(path: &Path) -> Option<u32> {
     fs::metadata(path).ok().filter(fs::Metadata::is_file).map(|metadata| metadata.mode())
 }
 
-fn others_can_read(path: &Path) -> bool {
+pub(super) fn others_can_read(path: &Path) -> bool {
     mode_of_file(path).is_some_and(|mode| mode & 0o044 != 0)
 }
 

@@ -4,6 +4,7 @@ mod basics;
 mod hub;
 mod keys;
 mod peers;
+mod proxy;
 mod released;
 
 use std::fs;

@@ -5,7 +5,7 @@ mod restart;
 mod setup;
 mod signals;
 mod supervisor;
-mod systemd;
+pub(super) mod systemd;
 
 use std::io;
 use std::os::fd::{OwnedFd, RawFd};

@@ -1,0 +1,71 @@
+//! Joins a connection on the host to one in the tunnel.
+//!
+//! Bytes move straight between the kernel and the tunnel's TCP buffers, so a relay has none.
+
+use std::future::poll_fn;
+use std::io::{self, ErrorKind};
+use std::net::Shutdown;
+use std::task::ready;
+use std::time::Duration;
+
+use scopeguard::ScopeGuard;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::TcpStream as HostStream;
+
+use crate::sockets::TcpStream;
+
+const KEEPALIVE: Duration = Duration::from_secs(60);
+
+/// Runs until both directions have ended. A reset on either side is passed on as one.
+pub async fn relay(host: &HostStream, tunnel: &TcpStream) {
+    let both = scopeguard::guard((), |()| reset(host, tunnel));
+    // In this order, so that what came from the tunnel before a reset is passed on first.
+    match tokio::try_join!(biased; out_of_tunnel(tunnel, host), into_tunnel(host, tunnel)) {
+        Ok(_) => ScopeGuard::into_inner(both),
+        Err(error) => tracing::debug!("the connection with {} ended: {error}", tunnel.peer_addr()),
+    }
+}
+
+/// Neither side may take a broken stream for a whole one.
+pub fn reset(host: &HostStream, tunnel: &TcpStream) {
+    tunnel.abort();
+    reset_on_drop(host);
+}
+
+pub fn reset_on_drop(host: &HostStream) {
+    let _ = SockRef::from(host).set_linger(Some(Duration::ZERO));
+}
+
+/// Short writes leave at once, and a client that vanishes gives up its place in time.
+pub fn prepare(host: &HostStream) {
+    let _ = host.set_nodelay(true);
+    let _ = SockRef::from(host).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE));
+}
+
+async fn into_tunnel(host: &HostStream, tunnel: &TcpStream) -> io::Result<()> {
+    loop {
+        let moved = poll_fn(|cx| {
+            ready!(host.poll_read_ready(cx))?;
+            tunnel.poll_write_with(cx, |room| host.try_read(room))
+        });
+        match moved.await {
+            Ok(0) => return poll_fn(|cx| tunnel.poll_close(cx)).await,
+            Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error),
+            _ => {}
+        }
+    }
+}
+
+async fn out_of_tunnel(tunnel: &TcpStream, host: &HostStream) -> io::Result<()> {
+    loop {
+        let moved = poll_fn(|cx| {
+            ready!(host.poll_write_ready(cx))?;
+            tunnel.poll_read_with(cx, |bytes| host.try_write(bytes))
+        });
+        match moved.await {
+            Ok(0) => return SockRef::from(host).shutdown(Shutdown::Write),
+            Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error),
+            _ => {}
+        }
+    }
+}
