@@ -30,6 +30,8 @@ pub(super) struct Shared {
     /// Tells the task that a connection is due.
     pub work: Notify,
     start: Instant,
+    /// The task holds packets that the tunnel has yet to take.
+    is_sending: AtomicBool,
     is_stopped: AtomicBool,
 }
 
@@ -48,6 +50,7 @@ impl Shared {
             device,
             work: Notify::new(),
             start: Instant::now(),
+            is_sending: AtomicBool::new(false),
             is_stopped: AtomicBool::new(false),
         });
         // The guard also fires if the runtime drops the task.
@@ -85,6 +88,13 @@ impl Shared {
         }
     }
 
+    /// Whether all that can be sent now is with the tunnel's threads.
+    #[cfg(feature = "cli")]
+    pub fn is_flushed(&self) -> bool {
+        let has_due = self.stack.lock().tcp.has_due();
+        !has_due && !self.is_sending.load(Ordering::SeqCst) && self.packets.is_drained()
+    }
+
     /// Ends with an error once the tunnel has stopped.
     async fn drive(&self) -> io::Result<()> {
         let mut buffer = vec![0; usize::from(u16::MAX)];
@@ -97,8 +107,10 @@ impl Shared {
                 () = &mut timer => None,
             };
             let now = self.now();
+            self.is_sending.store(true, Ordering::SeqCst);
             let next = self.turn(first, &mut buffer, now, &mut outbox).unwrap_or(now + IDLE);
             self.packets.send_all(outbox.since(0)).await?;
+            self.is_sending.store(false, Ordering::SeqCst);
             outbox.clear();
             if next <= now {
                 self.work.notify_one();

@@ -153,6 +153,14 @@ impl Sockets {
         Ok((source.ip(), SocketAddr::new(ip, target.port())))
     }
 
+    /// Waits until the last resets and ACKs would outlast a stop of the tunnel.
+    #[cfg(feature = "cli")]
+    pub(crate) async fn flush(&self) {
+        while self.0.check_running().is_ok() && !self.0.is_flushed() {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    }
+
     /// As it was at the start, and without its keys.
     #[cfg(feature = "cli")]
     pub(crate) fn interface(&self) -> &Interface {

@@ -26,7 +26,7 @@ const BACKLOG: i32 = 1024;
 /// After a failed `accept`, which is mostly for want of descriptors.
 const PAUSE: Duration = Duration::from_millis(100);
 
-/// The running services. Dropping this resets their connections.
+/// The running services.
 pub struct Services {
     dialer: Dialer,
     places: Arc<Semaphore>,
@@ -41,6 +41,14 @@ impl Services {
     /// Only standard I/O ends without an error.
     pub async fn first_to_end(&mut self) -> io::Result<()> {
         self.tasks.join_next().await.unwrap_or(Ok(Ok(())))?
+    }
+
+    /// Resets every connection, and waits until the tunnel has those resets.
+    pub async fn stop(mut self) {
+        self.tasks.shutdown().await;
+        // A connection gives up its place as it ends.
+        let _ = self.places.acquire_many(MAX_CLIENTS as u32).await;
+        self.dialer.sockets.flush().await;
     }
 
     pub async fn start(&mut self, service: Service) -> io::Result<()> {

@@ -33,8 +33,8 @@ use crate::config::Interface;
 use crate::config::wireproxy::{ProxyFile, Source};
 use crate::{Error, Tunnel, sys};
 
-/// Time for the last resets and acknowledgements to leave, before the tunnel stops.
-const LAST_PACKETS: Duration = Duration::from_millis(20);
+/// A peer that keeps sending must not keep us from stopping.
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub fn run(args: &ProxyArgs) -> Outcome {
     let file = ProxyFile::load(&args.config)?;
@@ -107,8 +107,7 @@ async fn serve(
         }
     };
     systemd::stopping();
-    drop(services);
-    tokio::time::sleep(LAST_PACKETS).await;
+    let _ = tokio::time::timeout(STOP_TIMEOUT, services.stop()).await;
     tunnel.shutdown().await?;
     outcome
 }

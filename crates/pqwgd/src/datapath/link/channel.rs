@@ -101,6 +101,12 @@ impl PacketChannel {
         retry(&self.0.outbound_room, send_what_fits).await
     }
 
+    /// Whether the tunnel has taken every packet. It sends those that it took before it stops.
+    #[cfg(feature = "cli")]
+    pub(crate) fn is_drained(&self) -> bool {
+        self.0.outbound.lock().bytes.is_empty()
+    }
+
     /// Waits for one IP packet from a peer, copies it into `buffer` and returns its length. Dropping
     /// the future loses no packet.
     ///

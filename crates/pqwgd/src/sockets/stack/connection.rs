@@ -162,7 +162,9 @@ impl Connection {
             this.send_turn(now, out);
             if let Some(resend) = this.recovery.as_mut().and_then(|it| it.take_resend(now)) {
                 this.resend(resend, now, out);
+                this.send_turn(now, out);
             }
+            this.count_arrivals(now, out);
             if was_active && this.socket.state() == State::Closed {
                 this.failure = Some(ErrorKind::TimedOut);
             }
@@ -217,6 +219,14 @@ impl Connection {
         for window in [other, window, window, window, window] {
             self.feed_ack(self.expected, unacknowledged, window, now, out);
         }
+    }
+
+    /// smoltcp sends a new segment for each duplicate ACK that comes after its repair, but forgets
+    /// those that came before it. So they are repeated.
+    fn count_arrivals(&mut self, now: Duration, out: &mut Outbox) {
+        let Some(recovery) = &mut self.recovery else { return };
+        let (count, ack) = (recovery.take_arrivals(), recovery.unacknowledged);
+        (0..count).for_each(|_| self.feed_ack(self.expected, ack, self.their_window, now, out));
     }
 
     /// While data is in flight, smoltcp's next timer is the one that resends it.
@@ -309,6 +319,10 @@ impl Connection {
             && !self.recovery.as_ref().is_some_and(|it| it.unsent == ack)
         {
             return;
+        }
+        if self.socket.state() == State::Listen {
+            // A reset may have ended an earlier attempt.
+            self.recovery = None;
         }
         self.expected = segment.seq_number + 1;
         self.window_end = self.expected + usize::from(u16::MAX);

@@ -13,6 +13,8 @@ use smoltcp::wire::TcpSeqNumber as Sequence;
 const REORDERING_SEGMENTS: usize = 3;
 /// Each repair of one segment takes a round trip, so starting again is quicker than more of them.
 const MAX_REPAIRS: usize = 6;
+/// The new segments that follow a repair leave in one burst.
+const MAX_ARRIVALS: usize = 64;
 /// After these, smoltcp's timer takes over and backs off.
 const MAX_PROBES: u8 = 2;
 /// How much later than two round trips an ACK may come from a busy host,
@@ -55,6 +57,7 @@ struct Episode {
     end: Sequence,
     repairs: usize,
     has_probed: bool,
+    has_counted_arrivals: bool,
     resends_all: bool,
 }
 
@@ -160,6 +163,18 @@ impl Recovery {
         episode.repairs += 1;
         let is_little = episode.repairs + missing <= MAX_REPAIRS;
         Some(if is_little { Resend::First } else { self.start_again() })
+    }
+
+    /// How many segments had arrived beyond the gap at an episode's first repair, less the three
+    /// that smoltcp assumes. Each makes room for a new one (RFC 5681, 3.2). It is told once.
+    pub fn take_arrivals(&mut self) -> usize {
+        let is_first_repair = |episode: &&mut Episode| {
+            self.is_first_resent && !episode.resends_all && !episode.has_counted_arrivals
+        };
+        let Some(episode) = self.episode.as_mut().filter(is_first_repair) else { return 0 };
+        episode.has_counted_arrivals = true;
+        let Some((first, end)) = self.first_arrived.zip(self.end_of_arrived) else { return 0 };
+        ((end - first) / self.segment_size).saturating_sub(REORDERING_SEGMENTS).min(MAX_ARRIVALS)
     }
 
     fn start_again(&mut self) -> Resend {

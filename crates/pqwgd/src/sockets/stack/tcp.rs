@@ -198,6 +198,11 @@ impl Tcp {
         self.listeners.values().for_each(|listener| listener.changed.notify_waiters());
     }
 
+    #[cfg(feature = "cli")]
+    pub fn has_due(&self) -> bool {
+        !self.due.is_empty()
+    }
+
     #[cfg(test)]
     pub fn len(&self) -> usize {
         self.entries.len()

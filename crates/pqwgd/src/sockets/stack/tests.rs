@@ -157,6 +157,18 @@ fn no_usual_loss_waits_for_the_retransmission_timer() {
     }
 }
 
+/// An ideal TCP sends 1.22 / sqrt(loss) segments in a round trip: 610 a second on this clock. We
+/// must be within a fifth of that, on either side.
+#[test]
+fn steady_loss_leaves_a_standard_rate() {
+    const SEGMENTS: usize = 5000;
+    let mut net = Net::new(V4);
+    let flows = net.connect();
+    net.lose(|n| n % 100 == 0);
+    let rate = SEGMENTS as f64 / net.transfer(flows, [SEGMENTS * (MTU - 40), 0]).as_secs_f64();
+    assert!((490.0..730.0).contains(&rate), "{rate}");
+}
+
 /// The receiver here answers a whole flight with one ACK.
 #[test]
 fn slow_start_doubles_though_acks_are_merged() {
