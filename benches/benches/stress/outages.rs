@@ -6,7 +6,7 @@ use pqwg_benches::report::Report;
 use pqwg_benches::stats::{Samples, figure};
 use pqwg_core::Suite;
 use pqwg_tests::rivals::daemons::Daemon;
-use pqwg_tests::{Download, Pair, Process, TwoHubs, machine, wait_until};
+use pqwg_tests::{Download, Host, Pair, Process, TwoHubs, machine, wait_until};
 
 const LIMIT: Duration = Duration::from_secs(30);
 const FLOATING: &str = "192.0.2.100";
@@ -61,8 +61,11 @@ struct Run {
 
 impl Run {
     fn start(daemon: Daemon, endpoint: &str) -> Run {
+        eprintln!("{} with the endpoint {endpoint}", daemon.name());
         let site = TwoHubs::new(daemon.suite().name());
-        site.hubs[0].run(&format!("ip address add {FLOATING}/24 dev eth0"));
+        if endpoint.starts_with(FLOATING) {
+            take_floating_address(&site.hubs[0]);
+        }
         let mut conf = site.hub_conf();
         if endpoint == LIST {
             conf = conf.set_interface("ListenTCP", 443);
@@ -106,11 +109,18 @@ fn one_by_one(daemon: Daemon) -> [Option<Duration>; 4] {
     [death, block, unblock, start().stall(|site| site.narrow_to(1300))]
 }
 
+/// As the source of its route too, so that every daemon answers from it.
+fn take_floating_address(hub: &Host) {
+    hub.run(&format!(
+        "ip address add {FLOATING}/24 dev eth0; ip route replace default via 192.0.2.254 src {FLOATING}"
+    ));
+}
+
 fn floating(daemon: Daemon) -> [Option<Duration>; 2] {
     let start = || Run::start(daemon, &format!("{FLOATING}:51820"));
     let moved = start().stall(|site| {
         site.cut_off_first_hub();
-        site.hubs[1].run(&format!("ip address add {FLOATING}/24 dev eth0"));
+        take_floating_address(&site.hubs[1]);
         site.router.run(&format!("ip neighbour flush {FLOATING}"));
     });
     let Run { download, mut hubs, _alice, site } = start();
