@@ -4,7 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use pqwg_core::{ConfigError, Fingerprint};
+use pqwg_core::{ConfigError, Fingerprint, Prefix};
 
 use crate::config;
 
@@ -63,6 +63,12 @@ pub enum Error {
     /// The tunnel has stopped, or is still running its PostUp hooks.
     #[error("the tunnel is not running")]
     Stopped,
+    /// The peer that was to be added is there already.
+    #[error("{0} is a peer already")]
+    PeerExists(Fingerprint),
+    /// The peer that was to be added lists this prefix, which belongs to that other peer.
+    #[error("{0} belongs to the peer {1}")]
+    PrefixTaken(Prefix, Fingerprint),
 }
 
 impl Error {

@@ -55,6 +55,7 @@ mod status;
 mod sys;
 mod tunnel;
 
+pub use control::PeerChanges;
 pub use datapath::PacketChannel;
 pub use error::Error;
 pub use pqwg_core::{

@@ -8,9 +8,10 @@ const LAYERS: &str = "fuzzing cli tunnel sockets api runtime privileged control 
                       status state error config sys";
 
 /// What `lib.rs` re-exports, by the module that defines it.
-const REEXPORTS: [(&str, &str); 5] = [
+const REEXPORTS: [(&str, &str); 6] = [
     ("tunnel", "Builder Tunnel"),
     ("runtime", "Ending Event Events"),
+    ("control", "PeerChanges"),
     ("datapath", "PacketChannel"),
     ("status", "KeyStatus PeerStatus Reason Status"),
     ("error", "Error"),

@@ -11,6 +11,7 @@ mod endpoints;
 mod expiry;
 mod keys;
 mod metadata;
+mod peers;
 mod plan;
 mod summary;
 mod table;
@@ -25,6 +26,7 @@ use pqwg_core::{Fingerprint, Path, Prefix, PrivateKey, Protocol, Suite};
 
 pub(crate) use endpoints::{endpoint_address, endpoint_names, endpoint_text, probing};
 pub(crate) use metadata::{EndpointState, Logged, Metadata};
+pub use peers::PeerChanges;
 pub(crate) use plan::{HostChange, Plan, Request};
 use table::PeerTable;
 
@@ -110,6 +112,10 @@ impl Control {
 
     pub fn peers(&self) -> impl Iterator<Item = &Peer> {
         self.peers_from(0).map(|(peer, _)| peer)
+    }
+
+    pub fn metadata(&self, peer: Fingerprint) -> Option<&Metadata> {
+        self.metadata.get(&peer)
     }
 
     pub fn metadata_mut(&mut self, peer: Fingerprint) -> Option<&mut Metadata> {

@@ -2,14 +2,13 @@
 
 use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
-use std::slice;
 use std::time::Duration;
 
 use pqwg_core::{ConfigError, Fingerprint, PeerKey, Prefix, PrivateKey, Suite};
 
 use super::commit::Actions;
 use super::table::{TableChange, drop_repeated_prefixes};
-use super::{Control, endpoint_address, endpoint_names, keys_in_use, wg};
+use super::{Control, PeerChanges, endpoint_address, endpoint_names, keys_in_use, wg};
 use crate::Error;
 use crate::config::{Config, Endpoint, Interface, Peer, validate};
 use crate::host::Settings;
@@ -17,8 +16,7 @@ use crate::state::Promotions;
 
 pub(crate) enum Request {
     Configure(Box<Config>),
-    SetPeer(Box<Peer>),
-    RemovePeer(Fingerprint),
+    Peers(PeerChanges),
     Wg(wg::Set),
 }
 
@@ -49,7 +47,7 @@ pub(crate) enum HostChange {
     Configuration,
     /// Plain routes come and go.
     Routes { add: Vec<Prefix>, remove: Vec<Prefix> },
-    /// One peer changed more than plain routes.
+    /// Peers changed more than plain routes.
     Settings(Box<Settings>),
 }
 
@@ -110,8 +108,7 @@ impl Control {
     ) -> Result<Plan, Error> {
         let plan = match request {
             Request::Configure(config) => self.plan_configuration(*config)?,
-            Request::SetPeer(peer) => self.plan_set_peer(*peer)?,
-            Request::RemovePeer(peer) => self.plan_remove_peer(peer)?,
+            Request::Peers(changes) => self.plan_peers(changes)?,
             Request::Wg(set) => self.plan_wg(set, &in_use)?,
         };
         self.configured.check_limits(&plan.configured)?;
@@ -188,49 +185,6 @@ impl Control {
             .then(|| Peer { preshared_key: Some(key.clone()), ..peer.clone() })
     }
 
-    fn plan_set_peer(&self, mut peer: Peer) -> Result<Plan, Error> {
-        validate::peer(&peer, &keys_in_use(&self.interface, &self.overlay_key))?;
-        let mut plan = self.empty_plan();
-        self.apply_promotion(&mut peer, &mut plan);
-        self.check_against_running(&peer)?;
-        let fingerprint = peer.key.fingerprint();
-        drop_repeated_prefixes(slice::from_mut(&mut peer));
-
-        plan.set.push(self.update_to(&peer));
-        plan.overlay =
-            TableChange { set: self.overlay.losers_to(&peer), remove: vec![fingerprint] };
-        plan.configured.set = self.configured.losers_to(&peer);
-        plan.configured.set.push(peer);
-        plan.host = Some(self.host_change(&plan.configured));
-        Ok(plan)
-    }
-
-    fn plan_remove_peer(&self, peer: Fingerprint) -> Result<Plan, Error> {
-        if self.peer(peer).or(self.configured.get(peer)).is_none() {
-            return Err(Error::UnknownPeer(peer));
-        }
-        let mut plan = self.empty_plan();
-        plan.actions.removed.push(peer);
-        plan.overlay.remove.push(peer);
-        plan.configured.remove.push(peer);
-        plan.host = Some(self.host_change(&plan.configured));
-        Ok(plan)
-    }
-
-    fn host_change(&self, change: &TableChange) -> HostChange {
-        let replaced = || self.configured.replaced_by(change);
-        if replaced().chain(&change.set).any(Settings::needs_full_update) {
-            let settings = Settings::new(&self.interface, self.configured.after(change));
-            return HostChange::Settings(Box::new(settings));
-        }
-        let old: HashSet<&Prefix> = replaced().flat_map(|peer| &peer.allowed_ips).collect();
-        let new: HashSet<&Prefix> = change.set.iter().flat_map(|peer| &peer.allowed_ips).collect();
-        HostChange::Routes {
-            add: new.difference(&old).map(|&&prefix| prefix).collect(),
-            remove: old.difference(&new).map(|&&prefix| prefix).collect(),
-        }
-    }
-
     pub(super) fn empty_plan(&self) -> Plan {
         Plan { overlay_key: self.overlay_key.clone(), ..Plan::default() }
     }
@@ -248,7 +202,7 @@ impl Control {
     }
 
     /// All that the core would refuse, so that a commit cannot fail.
-    fn check_against_running(&self, new: &Peer) -> Result<(), ConfigError> {
+    pub(super) fn check_against_running(&self, new: &Peer) -> Result<(), ConfigError> {
         let peer = new.key.fingerprint();
         let keepalives = Duration::from_secs(1)..=Duration::from_secs(u16::MAX.into());
         if new.persistent_keepalive.is_some_and(|it| !it.is_zero() && !keepalives.contains(&it)) {

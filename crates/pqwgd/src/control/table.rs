@@ -38,11 +38,11 @@ impl PeerTable {
         self.peers.keys().copied()
     }
 
-    /// The other peers that have a prefix of `taker`'s, as they are once it has taken them.
-    pub fn losers_to(&self, taker: &Peer) -> Vec<Peer> {
-        let taken: HashSet<&Prefix> = taker.allowed_ips.iter().collect();
-        let mut losers: HashSet<_> = taken.iter().filter_map(|&&it| self.owner(it)).collect();
-        losers.remove(&taker.key.fingerprint());
+    /// The peers that have a prefix of the `takers`, as they are once it is taken, but for the `named`.
+    pub fn losers_to(&self, takers: &[Peer], named: &HashSet<Fingerprint>) -> Vec<Peer> {
+        let taken: HashSet<&Prefix> = takers.iter().flat_map(|peer| &peer.allowed_ips).collect();
+        let owners = taken.iter().filter_map(|&&it| self.owner(it));
+        let losers: HashSet<_> = owners.filter(|owner| !named.contains(owner)).collect();
         let without_taken = |loser| {
             let mut peer = self.peers[&loser].clone();
             peer.allowed_ips.retain(|prefix| !taken.contains(prefix));

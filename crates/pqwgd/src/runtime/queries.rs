@@ -1,8 +1,9 @@
 //! Snapshots of a running tunnel: the core's state, joined with what only the daemon knows.
 
+use std::net::IpAddr;
 use std::ops::Range;
 
-use pqwg_core::{Counters, PresharedKey, PrivateKey, Suite};
+use pqwg_core::{Counters, Fingerprint, PresharedKey, PrivateKey, Suite};
 
 use super::Runtime;
 use super::events::reason_for;
@@ -40,6 +41,14 @@ impl Runtime {
         let peers = self.control.peers_from(0).filter_map(|(peer, it)| self.describe(peer, it));
         let mtu = self.options.privileged.link_state().map(|link| link.mtu);
         Status { peers: peers.collect(), ..self.interface_status(mtu) }
+    }
+
+    pub fn peer_status(&self, peer: Fingerprint) -> Option<PeerStatus> {
+        self.describe(self.control.peer(peer)?, self.control.metadata(peer)?)
+    }
+
+    pub fn peer_for(&self, address: IpAddr) -> Option<Fingerprint> {
+        self.device.peer_for(address)
     }
 
     pub fn overview(&self) -> Overview {

@@ -15,7 +15,7 @@ use proptest::{collection, option, sample};
 use super::{Options, Runtime, spawn};
 use crate::config::{Config, Endpoint, Peer};
 use crate::control::wg::{PeerSet, PrefixEdit, Set};
-use crate::control::{Request, endpoint_address};
+use crate::control::{PeerChanges, Request, endpoint_address};
 use crate::datapath::ChannelLink;
 use crate::host::fake::Fake;
 use crate::privileged::{LinkSource, Local};
@@ -28,6 +28,8 @@ enum Step {
     Configure(Vec<Peer>),
     SetPeer(Box<Peer>),
     RemovePeer(Fingerprint),
+    /// Peers to remove, and peers to set.
+    Peers(Vec<Fingerprint>, Vec<Peer>),
     /// Whether it replaces all peers, and for each peer whether it is removed or starts afresh.
     Wg(bool, Vec<(Peer, bool, bool)>),
 }
@@ -76,6 +78,11 @@ fn any_step() -> impl Strategy<Value = Step> {
         collection::vec(any_peer(), 0..4).prop_map(Step::Configure),
         any_peer().prop_map(|peer| Step::SetPeer(peer.into())),
         any_peer().prop_map(|peer| Step::RemovePeer(peer.key.fingerprint())),
+        (
+            collection::vec(any_peer().prop_map(|peer| peer.key.fingerprint()), 0..2),
+            collection::vec(any_peer(), 0..4)
+        )
+            .prop_map(|(removed, set)| Step::Peers(removed, set)),
         (rarely(), collection::vec((any_peer(), rarely(), rarely()), 0..4))
             .prop_map(|(replace, peers)| Step::Wg(replace, peers)),
     ]
@@ -95,8 +102,12 @@ fn request(step: Step) -> Request {
     };
     match step {
         Step::Configure(peers) => Request::Configure(Box::new(config(peers))),
-        Step::SetPeer(peer) => Request::SetPeer(peer),
-        Step::RemovePeer(peer) => Request::RemovePeer(peer),
+        Step::SetPeer(peer) => Request::Peers(PeerChanges::new().set_peer(*peer)),
+        Step::RemovePeer(peer) => Request::Peers(PeerChanges::new().remove_peer(peer)),
+        Step::Peers(removed, set) => {
+            let changes = removed.into_iter().fold(PeerChanges::new(), PeerChanges::remove_peer);
+            Request::Peers(set.into_iter().fold(changes, PeerChanges::set_peer))
+        }
         Step::Wg(replace_peers, peers) => {
             let peers = peers.into_iter().map(edit).collect();
             Request::Wg(Set { replace_peers, peers, ..Set::default() })
@@ -131,6 +142,16 @@ impl Model {
                 let mut known = self.configured.iter().chain(self.running.iter().map(|it| &it.0));
                 known.find(|known| known.key.fingerprint() == peer)?;
                 next.forget(peer);
+            }
+            Step::Peers(removed, set) => {
+                let named = set.iter().map(|peer| peer.key.fingerprint()).chain(removed.clone());
+                if named.collect::<BTreeSet<_>>().len() < removed.len() + set.len() {
+                    return None;
+                }
+                let set = set.into_iter().map(|peer| Step::SetPeer(peer.into()));
+                for step in removed.into_iter().map(Step::RemovePeer).chain(set) {
+                    next = next.after(step)?;
+                }
             }
             Step::Wg(replace, edits) => {
                 next.running.retain(|_| !replace);

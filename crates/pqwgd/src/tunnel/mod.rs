@@ -5,6 +5,7 @@ mod builder;
 mod with_sockets;
 
 use std::fmt;
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use pqwg_core::Fingerprint;
@@ -20,7 +21,7 @@ use crate::control::Request;
 use crate::datapath::Link;
 use crate::privileged::Channel;
 use crate::runtime::{self, Call, Handle, Options, Phase, Running, Runtime, Started};
-use crate::{Ending, Error, Events, Status};
+use crate::{Ending, Error, Events, PeerChanges, PeerStatus, Status};
 
 /// A running tunnel. Dropping it stops the tunnel and undoes its changes to the host, in the
 /// background; [`shutdown`](Self::shutdown) waits for that.
@@ -116,19 +117,47 @@ impl Tunnel {
         self.handle.query(Runtime::status).await
     }
 
+    /// How one peer stands, or else [`Error::UnknownPeer`].
+    pub async fn peer(&self, peer: Fingerprint) -> Result<PeerStatus, Error> {
+        let status = self.handle.query(move |runtime| runtime.peer_status(peer)).await?;
+        status.ok_or(Error::UnknownPeer(peer))
+    }
+
+    /// The peer that has this address inside the tunnel now. Packets to it go to that peer, and
+    /// packets from it are taken from no other.
+    pub async fn peer_for(&self, address: IpAddr) -> Result<Option<Fingerprint>, Error> {
+        self.handle.query(move |runtime| runtime.peer_for(address)).await
+    }
+
     /// The events from now on. To miss nothing, call this first and [`status`](Self::status) after.
     pub fn events(&self) -> Events {
         Events(self.started.events.resubscribe())
     }
 
-    /// Adds a peer, or updates the one with this key and keeps its sessions.
+    /// Adds a peer that is new, and takes no prefix from another.
+    ///
+    /// # Errors
+    /// [`Error::PeerExists`], or [`Error::PrefixTaken`] if another peer has one of its prefixes.
+    /// A longer or a shorter prefix is no conflict: the longest that holds an address wins.
+    pub async fn add_peer(&self, peer: Peer) -> Result<(), Error> {
+        self.change_peers(PeerChanges::new().add_peer(peer)).await
+    }
+
+    /// Adds a peer, or updates the one with this key and keeps its sessions. As in WireGuard, it
+    /// takes its prefixes from any peers that have them.
     pub async fn set_peer(&self, peer: Peer) -> Result<(), Error> {
-        self.handle.change(Request::SetPeer(Box::new(peer))).await
+        self.change_peers(PeerChanges::new().set_peer(peer)).await
     }
 
     /// Removes a peer and erases its sessions.
     pub async fn remove_peer(&self, peer: Fingerprint) -> Result<(), Error> {
-        self.handle.change(Request::RemovePeer(peer)).await
+        self.change_peers(PeerChanges::new().remove_peer(peer)).await
+    }
+
+    /// Makes all of `changes` at one moment, or none. Its cost follows their number, where that of
+    /// [`reconfigure`](Self::reconfigure) follows the tunnel's size.
+    pub async fn change_peers(&self, changes: PeerChanges) -> Result<(), Error> {
+        self.handle.change(Request::Peers(changes)).await
     }
 
     /// Replaces the whole configuration. A peer whose `Endpoint` is unchanged stays at the

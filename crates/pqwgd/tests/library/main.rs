@@ -3,6 +3,7 @@
 mod lifecycle;
 mod metrics;
 mod node;
+mod peers;
 mod reload;
 mod socket;
 #[cfg(feature = "sockets")]
