@@ -11,16 +11,17 @@ use crate::config;
 /// Why an operation on a tunnel failed. A failed start leaves the host as it was, and a failed
 /// change leaves the tunnel as it was.
 ///
-/// `Display` tells the whole story, cause included, and never shows a secret.
+/// `Display` tells the whole story, cause included, and never shows a secret. For a program to
+/// look at, [`source`](std::error::Error::source) gives the cause again: the error that a variant holds.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The configuration is unreadable or wrong.
     #[error("{0}")]
-    Config(config::Error),
+    Config(#[from] config::Error),
     /// The protocol can't use these keys or peers.
     #[error("{0}")]
-    Rejected(ConfigError),
+    Rejected(#[from] ConfigError),
     /// This can't name an interface.
     #[error("{0:?} can't name an interface; use 1 to 15 letters, digits or any of _=+.-")]
     InvalidName(String),
@@ -29,25 +30,25 @@ pub enum Error {
     AlreadyRunning(PathBuf),
     /// The TUN device could not be made or adopted.
     #[error("{0}")]
-    Link(io::Error),
+    Link(#[source] io::Error),
     /// The UDP sockets, or the threads behind them, could not be set up.
     #[error("{0}")]
-    Network(io::Error),
+    Network(#[source] io::Error),
     /// An address, route, rule, DNS setting or hook failed.
     #[error("{0}")]
-    Host(io::Error),
+    Host(#[source] io::Error),
     /// This control socket could not be opened.
     #[error("cannot open the control socket {0}: {1}")]
-    ControlSocket(PathBuf, io::Error),
+    ControlSocket(PathBuf, #[source] io::Error),
     /// Metrics could not be served on this address.
     #[error("cannot serve metrics on {0}: {1}")]
-    Metrics(SocketAddr, io::Error),
+    Metrics(SocketAddr, #[source] io::Error),
     /// `SaveConfig` could not write this file.
     #[error("cannot save {0}: {1}")]
-    Save(PathBuf, io::Error),
+    Save(PathBuf, #[source] io::Error),
     /// The system refused a basic resource: random bytes, a timer or a thread.
     #[error("the system refused a resource: {0}")]
-    System(io::Error),
+    System(#[source] io::Error),
     /// The tunnel was not started from a file, so there is none to reload.
     #[error("the tunnel was not started from a configuration file")]
     NoFile,
@@ -74,18 +75,5 @@ pub enum Error {
 impl Error {
     pub(crate) fn is_port_taken(&self) -> bool {
         matches!(self, Error::Network(error) if error.kind() == io::ErrorKind::AddrInUse)
-    }
-}
-
-// By hand, since `#[from]` would make each a `source` too, and reporters would print it twice.
-impl From<config::Error> for Error {
-    fn from(error: config::Error) -> Error {
-        Error::Config(error)
-    }
-}
-
-impl From<ConfigError> for Error {
-    fn from(error: ConfigError) -> Error {
-        Error::Rejected(error)
     }
 }

@@ -1,9 +1,15 @@
 //! What a tunnel tells the application as it runs.
 
+use std::fmt;
+use std::future::poll_fn;
 use std::net::SocketAddr;
+use std::panic::AssertUnwindSafe;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 
+use futures_core::Stream;
 use pqwg_core::{Failure, Fingerprint};
-use tokio::sync::broadcast::{self, error::RecvError};
+use tokio::sync::broadcast::{Receiver, error::RecvError};
 
 use crate::Reason;
 
@@ -64,23 +70,48 @@ pub enum Event {
     },
 }
 
-/// A stream of [`Event`]s, from [`Tunnel::events`](crate::Tunnel::events). A slow reader never
+/// A [`Stream`] of [`Event`]s, from [`Tunnel::events`](crate::Tunnel::events). A slow reader never
 /// slows the tunnel.
-#[derive(Debug)]
-pub struct Events(pub(crate) broadcast::Receiver<Event>);
+pub struct Events(AssertUnwindSafe<NextEvent>);
+
+/// The receiver can't be polled, so it travels in a future that waits on it.
+type NextEvent = Pin<Box<dyn Future<Output = (Option<Event>, Receiver<Event>)> + Send + Sync>>;
 
 impl Events {
+    pub(crate) fn new(mut receiver: Receiver<Event>) -> Events {
+        Events(AssertUnwindSafe(Box::pin(async move {
+            let event = match receiver.recv().await {
+                Ok(event) => Some(event),
+                Err(RecvError::Lagged(count)) => Some(Event::Missed { count }),
+                Err(RecvError::Closed) => None,
+            };
+            (event, receiver)
+        })))
+    }
+
     /// Waits for the next event; `None` once the tunnel has stopped. Cancelling this loses none.
     pub async fn next(&mut self) -> Option<Event> {
-        match self.0.recv().await {
-            Ok(event) => Some(event),
-            Err(RecvError::Lagged(count)) => Some(Event::Missed { count }),
-            Err(RecvError::Closed) => None,
-        }
+        poll_fn(|context| Pin::new(&mut *self).poll_next(context)).await
     }
 }
 
-/// Why a tunnel stopped by itself.
+impl Stream for Events {
+    type Item = Event;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Event>> {
+        let (event, receiver) = ready!(self.0.as_mut().poll(context));
+        *self = Events::new(receiver);
+        Poll::Ready(event)
+    }
+}
+
+impl fmt::Debug for Events {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Events").finish_non_exhaustive()
+    }
+}
+
+/// Why a tunnel stopped.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Ending {
@@ -90,6 +121,8 @@ pub enum Ending {
     SocketRemoved,
     /// One of its threads or tasks died, for this reason.
     Died(String),
+    /// A clone of its handle shut it down, or its runtime was dropped.
+    ShutDown,
 }
 
 pub(super) fn reason_for(failure: Failure) -> Reason {

@@ -7,10 +7,11 @@ mod with_sockets;
 use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use pqwg_core::Fingerprint;
 use scopeguard::ScopeGuard;
-use tokio::sync::oneshot;
+use tokio::sync::{Mutex, oneshot};
 use tokio::task::JoinHandle;
 
 pub use builder::Builder;
@@ -23,8 +24,8 @@ use crate::privileged::Channel;
 use crate::runtime::{self, Call, Handle, Options, Phase, Running, Runtime, Started};
 use crate::{Ending, Error, Events, PeerChanges, PeerStatus, Status};
 
-/// A running tunnel. Dropping it stops the tunnel and undoes its changes to the host, in the
-/// background; [`shutdown`](Self::shutdown) waits for that.
+/// A handle to a running tunnel, which is cheap to clone. Dropping the last stops the tunnel and
+/// undoes its changes to the host, in the background; [`shutdown`](Self::shutdown) waits for that.
 ///
 /// Every change is all or nothing, and leaves the sessions of other peers alone. Changes apply in
 /// the order in which their futures are first polled, even if one is dropped after that.
@@ -57,12 +58,19 @@ use crate::{Ending, Error, Events, PeerChanges, PeerStatus, Status};
 /// # Ok(())
 /// # }
 /// ```
+#[derive(Clone)]
 #[must_use = "dropping a tunnel stops it"]
 pub struct Tunnel {
+    handle: Handle,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
     name: String,
-    handle: StopOnDrop,
     started: Started,
-    task: JoinHandle<Result<(), Error>>,
+    /// `None` once a shutdown has seen it end.
+    task: Mutex<Option<JoinHandle<Result<(), Error>>>>,
+    _stop: StopOnDrop,
 }
 
 type StopOnDrop = ScopeGuard<Handle, fn(Handle)>;
@@ -93,12 +101,12 @@ impl Tunnel {
 
     /// The tunnel's name.
     pub fn name(&self) -> &str {
-        &self.name
+        &self.shared.name
     }
 
     /// The system's name for the tunnel's interface, if it has one. On macOS it is a `utunN`.
     pub fn interface_name(&self) -> Option<&str> {
-        self.started.link_name.as_deref()
+        self.shared.started.link_name.as_deref()
     }
 
     /// The UDP port in use, which the system picked if the configuration names none. Such a port is
@@ -131,7 +139,7 @@ impl Tunnel {
 
     /// The events from now on. To miss nothing, call this first and [`status`](Self::status) after.
     pub fn events(&self) -> Events {
-        Events(self.started.events.resubscribe())
+        Events::new(self.shared.started.events.resubscribe())
     }
 
     /// Adds a peer that is new, and takes no prefix from another.
@@ -182,20 +190,25 @@ impl Tunnel {
         self.handle.call(Call::Connect(peer)).await
     }
 
-    /// Waits until the tunnel stops by itself, and tells why. It then cleans up unasked.
+    /// Waits until the tunnel stops, by itself or for a clone's [`shutdown`](Self::shutdown), and
+    /// tells why. It then cleans up unasked.
     pub async fn stopped(&self) -> Ending {
-        self.handle.reached(Phase::Ended).await;
-        self.handle.ending().expect("the reason is stored before the phase")
+        self.handle.reached(Phase::Stopping).await;
+        self.handle.ending().unwrap_or(Ending::ShutDown)
     }
 
-    /// Stops the tunnel, and waits until its port is free and the host is as it was.
+    /// Stops the tunnel for every clone, and waits until its port is free and the host is as it was.
     ///
     /// # Errors
     /// The first step of the clean-up that failed, or [`Error::Died`] if that had already
-    /// stopped the tunnel. The other steps are still taken.
+    /// stopped the tunnel. The other steps are still taken. Only the first caller gets the error.
     pub async fn shutdown(self) -> Result<(), Error> {
-        drop(self.handle);
-        finish(self.task).await
+        self.handle.advance_to(Phase::Stopping);
+        let mut task = self.shared.task.lock().await;
+        let Some(running) = task.as_mut() else { return Ok(()) };
+        let outcome = finish(running).await;
+        *task = None;
+        outcome
     }
 
     /// Starts the event loop, and a task that serves the control socket beside it.
@@ -209,12 +222,16 @@ impl Tunnel {
         let (started, start) = oneshot::channel();
         let running = runtime::spawn(options, config, link, started)?;
         // So that a caller who stops waiting still gets a clean stop.
-        let handle: StopOnDrop =
+        let stop: StopOnDrop =
             scopeguard::guard(running.handle.clone(), |handle| handle.advance_to(Phase::Stopping));
-        let task = tokio::spawn(serve(running, socket));
+        let handle = running.handle.clone();
+        let mut task = tokio::spawn(serve(running, socket));
         match start.await {
-            Ok(started) => Ok(Tunnel { name, handle, started, task }),
-            Err(_) => Err(finish(task).await.err().unwrap_or(Error::Stopped)),
+            Ok(started) => {
+                let shared = Shared { name, started, task: Mutex::new(Some(task)), _stop: stop };
+                Ok(Tunnel { handle, shared: Arc::new(shared) })
+            }
+            Err(_) => Err(finish(&mut task).await.err().unwrap_or(Error::Stopped)),
         }
     }
 }
@@ -237,7 +254,7 @@ async fn serve(mut running: Running, socket: Option<Channel>) -> Result<(), Erro
     }
 }
 
-async fn finish(task: JoinHandle<Result<(), Error>>) -> Result<(), Error> {
+async fn finish(task: &mut JoinHandle<Result<(), Error>>) -> Result<(), Error> {
     task.await.unwrap_or_else(|error| Err(Error::Died(error.to_string())))
 }
 

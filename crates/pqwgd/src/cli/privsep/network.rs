@@ -131,6 +131,7 @@ async fn attend(tunnel: &Tunnel, remote: &Remote, asked: &Asked) {
         Ending::SocketRemoved => "the control socket was removed",
         // The shutdown returns the details, as its error.
         Ending::Died(_) => "a worker died",
+        Ending::ShutDown => "it was shut down",
     };
     tracing::info!("stopping: {why}");
 }
