@@ -7,7 +7,7 @@ use std::time::Duration;
 use arrayvec::ArrayVec;
 use pqwg_core::{Now, Output, Protocol};
 
-use super::link::{BATCH_FRAMES, Closed};
+use super::link::{BATCH_FRAMES, Closed, Senders};
 use super::offload::{self, Coalescer};
 use super::sequencer::PeerSet;
 use super::transport::{MAX_RECEIVED, Received};
@@ -29,6 +29,7 @@ pub(super) struct Inbound {
     /// How many slots the next read offers, guessed from how full the last ones were.
     slots: usize,
     packets: Vec<Range<usize>>,
+    senders: Senders,
     coalescer: Coalescer,
     /// The second and the destination of the latest sample.
     sampled: Option<(u64, IpAddr)>,
@@ -41,6 +42,7 @@ impl Inbound {
             received: ArrayVec::new(),
             slots: MAX_RECEIVED,
             packets: Vec::with_capacity(4 * BATCH_DATAGRAMS),
+            senders: Senders::default(),
             coalescer: Coalescer::with_capacity(4 * BATCH_DATAGRAMS),
             sampled: None,
         }
@@ -79,11 +81,11 @@ impl Inbound {
                 self.coalescer.runs(&self.buffer, &self.packets, shared.link.mergeable());
             ticket.wait(peers);
             while runs.len() > BATCH_FRAMES {
-                shared.link.write(&mut runs.by_ref().take(BATCH_FRAMES));
+                shared.link.write(&mut runs.by_ref().take(BATCH_FRAMES), &self.senders);
                 after_write(BATCH_FRAMES, out)?;
             }
             let last_part = runs.len();
-            shared.link.write(&mut runs);
+            shared.link.write(&mut runs, &self.senders);
             drop((ticket, runs));
             after_write(last_part, out)?;
             self.sample(shared, now.monotonic);
@@ -107,8 +109,13 @@ impl Inbound {
             datagrams.map(|datagram| (received.path, datagram))
         });
         self.packets.clear();
+        self.senders.clear();
+        let wants_senders = shared.link.wants_senders();
         shared.device.open(datagrams, now, out, |peer, packet| {
             peers.add(peer);
+            if wants_senders {
+                self.senders.note(packet, peer);
+            }
             let start = packet.as_ptr().addr() - base;
             self.received[start / SLOT].ecn.decapsulate(packet);
             offload::clamp_mss(packet, |source| shared.device.packet_limit(source));

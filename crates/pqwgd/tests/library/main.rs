@@ -4,6 +4,7 @@ mod handle;
 mod lifecycle;
 mod metrics;
 mod node;
+mod packets;
 mod peers;
 mod reload;
 mod socket;

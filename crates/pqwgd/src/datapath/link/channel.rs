@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::{fmt, pin::pin};
 
 use parking_lot::Mutex;
+use pqwg_core::Fingerprint;
 use tokio::sync::Notify;
 
-use super::{Closed, Frame, Frames, Link, MAX_PACKET};
+use super::{Closed, Frame, Frames, Link, MAX_PACKET, Senders};
 use crate::datapath::Fill;
 use crate::datapath::offload::{Run, VirtioHeader};
 use crate::datapath::wake::PollFlag;
@@ -34,7 +35,7 @@ struct Queues {
     /// Raised, under `outbound`'s lock, while that has packets or is closed.
     outbound_ready: PollFlag,
     outbound_room: Notify,
-    inbound: Mutex<Queue>,
+    inbound: Mutex<Inbox>,
     inbound_ready: Notify,
 }
 
@@ -43,6 +44,14 @@ struct Queue {
     bytes: VecDeque<u8>,
     room: usize,
     closed: bool,
+}
+
+/// Packets from peers. Where the sender changes, an empty record and its fingerprint come first.
+struct Inbox {
+    queue: Queue,
+    /// The senders at the two ends of the queue.
+    newest: Option<Fingerprint>,
+    oldest: Option<Fingerprint>,
 }
 
 impl PacketChannel {
@@ -123,14 +132,26 @@ impl PacketChannel {
     /// Like [`recv`](Self::recv), but fails with [`WouldBlock`](ErrorKind::WouldBlock) instead of
     /// waiting.
     pub fn try_recv(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        let mut queue = self.0.inbound.lock();
-        match queue.pop(buffer) {
-            Some(length) if length <= buffer.len() => Ok(length),
-            Some(length) => Err(io::Error::new(
+        self.try_recv_from(buffer).map(|(length, _)| length)
+    }
+
+    /// Like [`recv`](Self::recv), and also tells which peer's session the packet came in. That
+    /// holds even if its address has gone to another peer since.
+    pub async fn recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, Fingerprint)> {
+        retry(&self.0.inbound_ready, || self.try_recv_from(buffer)).await
+    }
+
+    /// Like [`recv_from`](Self::recv_from), but fails with [`WouldBlock`](ErrorKind::WouldBlock)
+    /// instead of waiting.
+    pub fn try_recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, Fingerprint)> {
+        let mut inbox = self.0.inbound.lock();
+        match inbox.pop(buffer) {
+            Some((length, peer)) if length <= buffer.len() => Ok((length, peer)),
+            Some((length, _)) => Err(io::Error::new(
                 ErrorKind::InvalidInput,
                 format!("dropped a packet of {length} bytes: the buffer is too short"),
             )),
-            None if queue.closed => Err(stopped()),
+            None if inbox.queue.closed => Err(stopped()),
             None => Err(ErrorKind::WouldBlock.into()),
         }
     }
@@ -170,7 +191,11 @@ impl ChannelLink {
             outbound: Mutex::new(Queue::new(OUTBOUND_ROOM)),
             outbound_ready: PollFlag::new()?,
             outbound_room: Notify::new(),
-            inbound: Mutex::new(Queue::new(INBOUND_ROOM)),
+            inbound: Mutex::new(Inbox {
+                queue: Queue::new(INBOUND_ROOM),
+                newest: None,
+                oldest: None,
+            }),
             inbound_ready: Notify::new(),
         });
         Ok((ChannelLink(queues.clone()), PacketChannel(queues)))
@@ -201,12 +226,18 @@ impl Link for ChannelLink {
         Ok(fill)
     }
 
-    fn write(&self, runs: &mut dyn Iterator<Item = Run>) {
-        let mut queue = self.0.inbound.lock();
+    fn wants_senders(&self) -> bool {
+        true
+    }
+
+    fn write(&self, runs: &mut dyn Iterator<Item = Run>, senders: &Senders) {
+        let mut inbox = self.0.inbound.lock();
         for packet in runs.flat_map(Run::packets) {
-            queue.push(packet);
+            if let Some(peer) = senders.of(packet) {
+                inbox.push(packet, peer);
+            }
         }
-        drop(queue);
+        drop(inbox);
         self.0.inbound_ready.notify_waiters();
     }
 
@@ -222,11 +253,39 @@ impl Drop for ChannelLink {
 
 impl Queues {
     fn close(&self) {
-        self.inbound.lock().closed = true;
+        self.inbound.lock().queue.closed = true;
         self.outbound.lock().closed = true;
         self.outbound_ready.raise();
         self.outbound_room.notify_waiters();
         self.inbound_ready.notify_waiters();
+    }
+}
+
+impl Inbox {
+    fn push(&mut self, packet: &[u8], peer: Fingerprint) {
+        if self.newest != Some(peer) {
+            let needed = 3 * size_of::<u16>() + peer.as_bytes().len() + packet.len();
+            if self.queue.bytes.len() + needed > self.queue.room {
+                return;
+            }
+            self.queue.push(&[]);
+            self.queue.push(peer.as_bytes());
+            self.newest = Some(peer);
+        }
+        self.queue.push(packet);
+    }
+
+    /// As [`Queue::pop`].
+    fn pop(&mut self, buffer: &mut [u8]) -> Option<(usize, Fingerprint)> {
+        loop {
+            let length = self.queue.pop(buffer)?;
+            if length > 0 {
+                return Some((length, self.oldest?));
+            }
+            let mut name = [0; 32];
+            self.queue.pop(&mut name)?;
+            self.oldest = Some(Fingerprint::from_bytes(name));
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Where plaintext IP packets come from and go to.
 
 mod channel;
+mod senders;
 #[cfg(test)]
 mod tests;
 mod tun;
@@ -12,6 +13,7 @@ use std::os::fd::BorrowedFd;
 use arrayvec::ArrayVec;
 
 pub use channel::{ChannelLink, PacketChannel};
+pub use senders::Senders;
 pub use tun::Tun;
 
 use super::Fill;
@@ -41,8 +43,13 @@ pub trait Link: Send + Sync {
         Mergeable::NOTHING
     }
 
+    /// Whether [`write`](Self::write) looks at its `senders`, which are otherwise left empty.
+    fn wants_senders(&self) -> bool {
+        false
+    }
+
     /// Hands packets to the host. A link that is down or full drops them, as a wire would.
-    fn write(&self, runs: &mut dyn Iterator<Item = Run>);
+    fn write(&self, runs: &mut dyn Iterator<Item = Run>, senders: &Senders);
 
     /// False for a link that promises only packets from peers.
     fn takes_icmp_errors(&self) -> bool {

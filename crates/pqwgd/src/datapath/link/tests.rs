@@ -1,6 +1,7 @@
 use std::io::ErrorKind;
 use std::os::unix::net::UnixDatagram;
 
+use pqwg_core::Fingerprint;
 use rustix::io::Errno;
 
 use super::*;
@@ -25,6 +26,15 @@ fn read(link: &dyn Link) -> Vec<Vec<u8>> {
     link.read(&mut frames).unwrap();
     assert!(frames.iter().all(|(virtio, _)| virtio == VirtioHeader::NONE));
     frames.iter().map(|(_, packet)| packet.to_vec()).collect()
+}
+
+/// Writes one batch. Each packet's first byte names its sender.
+fn deliver(link: &ChannelLink, packets: &[Vec<u8>]) {
+    let ((buffer, ranges), mut senders) = (lay_out(packets), Senders::default());
+    for packet in ranges.iter().map(|range| &buffer[range.clone()]) {
+        senders.note(packet, Fingerprint::from_bytes([packet[0]; 32]));
+    }
+    link.write(&mut Coalescer::with_capacity(0).runs(&buffer, &ranges, link.mergeable()), &senders);
 }
 
 /// Writes `packets` to a kernel that fails with `EINVAL` when `refuses`; returns what it took.
@@ -69,7 +79,8 @@ fn each_framing_reads_what_it_writes() {
     for (framing, prefix) in framings.into_iter().zip([&[][..], &[0; 12], &family]) {
         let (link, peer) = socket_link(framing);
         let (buffer, ranges) = lay_out(std::slice::from_ref(&packet));
-        link.write(&mut Coalescer::with_capacity(0).runs(&buffer, &ranges, EVERYTHING));
+        let senders = Senders::default();
+        link.write(&mut Coalescer::with_capacity(0).runs(&buffer, &ranges, EVERYTHING), &senders);
         let mut frame = vec![0; MAX_FRAME];
         let length = peer.recv(&mut frame).unwrap();
         assert_eq!(frame[..length], [prefix, &packet].concat());
@@ -106,8 +117,7 @@ async fn a_channel_reports_misuse_and_either_ends_going() {
     let (link, channel) = ChannelLink::pair().unwrap();
     let kind = |outcome: io::Result<usize>| outcome.unwrap_err().kind();
     assert_eq!(channel.try_send(&[]).unwrap_err().kind(), ErrorKind::InvalidInput);
-    let (buffer, ranges) = lay_out(&[vec![1; 100], vec![2; 10]]);
-    link.write(&mut Coalescer::with_capacity(0).runs(&buffer, &ranges, link.mergeable()));
+    deliver(&link, &[vec![1; 100], vec![2; 10]]);
     drop(link);
 
     let mut short = [0; 10];
@@ -119,4 +129,21 @@ async fn a_channel_reports_misuse_and_either_ends_going() {
     let (link, channel) = ChannelLink::pair().unwrap();
     drop(channel);
     assert!(matches!(link.read(&mut Frames::new()), Err(Closed::Gone)));
+}
+
+#[test]
+fn each_packet_keeps_its_sender_in_a_mixed_batch_and_in_a_full_channel() {
+    let (link, channel) = ChannelLink::pair().unwrap();
+    let batch = [1, 1, 2, 1, 3, 3].map(|sender| vec![sender; 1000 * usize::from(sender)]);
+    let mut buffer = [0; 3000];
+    for (batches, expected) in [(1, 6..7), (1000, 2000..3000), (2, 12..13)] {
+        (0..batches).for_each(|_| deliver(&link, &batch));
+        let mut count = 0;
+        while let Ok((length, peer)) = channel.try_recv_from(&mut buffer) {
+            let sender = peer.as_bytes()[0];
+            assert_eq!(buffer[..length], vec![sender; 1000 * usize::from(sender)]);
+            count += 1;
+        }
+        assert!(expected.contains(&count), "{count}");
+    }
 }

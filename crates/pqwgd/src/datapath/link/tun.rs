@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use arrayvec::ArrayVec;
 use rustix::io::Errno;
 
-use super::{Closed, Frame, Frames, Link};
+use super::{Closed, Frame, Frames, Link, Senders};
 use crate::datapath::Fill;
 use crate::datapath::offload::{Mergeable, Run, VirtioHeader};
 use crate::sys::tun::{self, Format, Framing, LinkState};
@@ -188,7 +188,7 @@ impl Link for Tun {
         }
     }
 
-    fn write(&self, runs: &mut dyn Iterator<Item = Run>) {
+    fn write(&self, runs: &mut dyn Iterator<Item = Run>, _: &Senders) {
         for run in runs {
             self.write_run(&run, |parts| rustix::io::writev(&self.fd, parts));
         }
