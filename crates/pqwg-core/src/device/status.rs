@@ -83,6 +83,11 @@ impl Device {
         peers.into_iter().filter_map(|peer| tables.status(peer, now)).collect()
     }
 
+    /// Whether any packets wait for a handshake. They are lost if the device is dropped.
+    pub fn has_held_packets(&self) -> bool {
+        self.held.is_used()
+    }
+
     /// Drops by cause, and handshakes by suite and outcome.
     pub fn counters(&self) -> Counters {
         self.counters.read()

@@ -20,6 +20,12 @@ pub struct Held {
     cost: usize,
 }
 
+impl HeldBudget {
+    pub fn is_used(&self) -> bool {
+        self.0.load(Relaxed) > 0
+    }
+}
+
 impl Held {
     pub fn is_empty(&self) -> bool {
         self.packets.is_empty()

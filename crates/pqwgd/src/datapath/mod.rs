@@ -40,6 +40,7 @@
 //! [`UdpSockets::set_mark`] are for the privileged side.
 
 mod fit;
+mod flush;
 #[cfg(any(fuzzing, test))]
 pub(crate) mod fuzzing;
 mod handshakes;
@@ -67,7 +68,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::thread::JoinHandle;
 
-use parking_lot::RwLock;
+use parking_lot::{RwLock, RwLockWriteGuard};
 use pqwg_core::{Device, Output};
 
 pub use link::PacketChannel;
@@ -167,10 +168,7 @@ impl Datapath {
 
     /// Packets wait meanwhile. On return, the sockets that `edit` has dropped are closed.
     pub(crate) fn edit_transports(&self, edit: impl FnOnce(&mut Transports)) {
-        self.shared.interrupt.raise();
-        let mut transports = self.shared.transport.write();
-        self.shared.interrupt.lower();
-        edit(&mut transports);
+        edit(&mut self.shared.pause());
     }
 
     /// The host gets a route before the core gets its peer. Meanwhile a packet without a peer is
@@ -236,6 +234,14 @@ impl Shared {
         });
         self.notices.post(out.events(), out.deadline());
         out.clear();
+    }
+
+    /// Keeps the packet threads between two rounds.
+    fn pause(&self) -> RwLockWriteGuard<'_, Transports> {
+        self.interrupt.raise();
+        let transports = self.transport.write();
+        self.interrupt.lower();
+        transports
     }
 
     fn stop(&self) {

@@ -22,6 +22,7 @@ struct Shared {
     port: AtomicU16,
     /// The application has asked for the port, and may have told others.
     is_port_known: AtomicBool,
+    wants_flush: AtomicBool,
     phase: watch::Sender<Phase>,
     ending: OnceLock<Ending>,
 }
@@ -66,8 +67,8 @@ impl Handle {
     pub(super) fn new(alarm: Alarm) -> (Handle, mpsc::Receiver<Message>) {
         let (inbox, receiver) = mpsc::channel();
         let phase = watch::Sender::new(Phase::Opening);
-        let (port, is_port_known, ending) = Default::default();
-        let shared = Shared { inbox, alarm, port, is_port_known, phase, ending };
+        let (port, is_port_known, wants_flush, ending) = Default::default();
+        let shared = Shared { inbox, alarm, port, is_port_known, wants_flush, phase, ending };
         (Handle(Arc::new(shared)), receiver)
     }
 
@@ -141,6 +142,16 @@ impl Handle {
     pub fn end(&self, ending: Ending) {
         let _ = self.0.ending.set(ending);
         self.advance_to(Phase::Ended);
+    }
+
+    /// Has the tunnel stop, once it has sent the packets that it has taken.
+    pub fn flush_and_stop(&self) {
+        self.0.wants_flush.store(true, Ordering::Release);
+        self.advance_to(Phase::Stopping);
+    }
+
+    pub(super) fn wants_flush(&self) -> bool {
+        self.0.wants_flush.load(Ordering::Acquire)
     }
 
     pub fn advance_to(&self, next: Phase) {

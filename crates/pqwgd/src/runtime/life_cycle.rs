@@ -176,6 +176,12 @@ fn run(
     while runtime.handle.is_running() {
         runtime.step(Calls::Proceed);
     }
+    if runtime.handle.wants_flush()
+        && let Some(flush) = runtime.datapath.begin_flush()
+        && let Err(error) = runtime.wait_for(Calls::Proceed, |_| flush())
+    {
+        tracing::warn!("the last packets may not have been sent: {error}");
+    }
     // A promotion must outlast the stop.
     runtime.store_keys();
     let hooks = runtime.wait_for(Calls::Proceed, |privileged| privileged.pre_down());

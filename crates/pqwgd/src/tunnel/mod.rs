@@ -199,11 +199,14 @@ impl Tunnel {
 
     /// Stops the tunnel for every clone, and waits until its port is free and the host is as it was.
     ///
+    /// First it sends the packets that a [`PacketChannel`](crate::PacketChannel) has accepted, and
+    /// refuses more. It gives up after 2 seconds on those that wait for a handshake or for TCP.
+    ///
     /// # Errors
     /// The first step of the clean-up that failed, or [`Error::Died`] if that had already
     /// stopped the tunnel. The other steps are still taken. Only the first caller gets the error.
     pub async fn shutdown(self) -> Result<(), Error> {
-        self.handle.advance_to(Phase::Stopping);
+        self.handle.flush_and_stop();
         let mut task = self.shared.task.lock().await;
         let Some(running) = task.as_mut() else { return Ok(()) };
         let outcome = finish(running).await;

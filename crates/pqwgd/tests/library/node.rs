@@ -135,6 +135,10 @@ pub fn plain_hub(hub: &Identity, client: &Identity) -> Builder {
     hub.builder([client.peer()])
 }
 
+pub fn free_tcp_port() -> u16 {
+    std::net::TcpListener::bind("0.0.0.0:0").unwrap().local_addr().unwrap().port()
+}
+
 pub fn packet(from: &Identity, to: &Identity) -> Vec<u8> {
     let header = [0x45, 0, 0, 24, 0, 0, 0, 0, 64, 253, 0, 0];
     [&header[..], &from.ip().octets(), &to.ip().octets(), b"ping"].concat()

@@ -1,6 +1,12 @@
 //! What a packet channel promises beyond carrying packets.
 
-use crate::node::{Identity, connected, packet, plain_hub, soon, until};
+use std::io::ErrorKind;
+use std::net::UdpSocket;
+use std::time::Duration;
+
+use pqwgd::PeerKey;
+
+use crate::node::{Identity, Node, connected, free_tcp_port, packet, plain_hub, soon, until};
 
 #[tokio::test]
 async fn a_packet_names_its_sender_even_once_another_has_the_address() {
@@ -21,4 +27,67 @@ async fn a_packet_names_its_sender_even_once_another_has_the_address() {
         assert_eq!(buffer[..length], packet(sender, &hub.id));
         assert_eq!(peer, sender.fingerprint());
     }
+}
+
+/// Sends a burst and shuts down at once.
+async fn say_goodbye(client: Node, hub: &Node) {
+    const COUNT: u8 = 100;
+    let numbered = |number| {
+        let mut packet = packet(&client.id, &hub.id);
+        packet[23] = number;
+        packet
+    };
+    for number in 0..COUNT {
+        client.packets.send(&numbered(number)).await.unwrap();
+    }
+    soon(client.tunnel.shutdown()).await.unwrap();
+    assert_eq!(client.packets.try_send(&numbered(0)).unwrap_err().kind(), ErrorKind::BrokenPipe);
+    for number in 0..COUNT {
+        let mut buffer = [0; 100];
+        let length = soon(hub.packets.recv(&mut buffer)).await.unwrap();
+        assert_eq!(buffer[..length], numbered(number));
+    }
+}
+
+#[tokio::test]
+async fn a_shutdown_sends_what_was_accepted() {
+    let (hub, client) = connected(plain_hub).await;
+    say_goodbye(client, &hub).await;
+}
+
+#[tokio::test]
+async fn a_shutdown_waits_for_the_handshake_that_its_packets_need() {
+    for is_tcp in [false, true] {
+        let (hub_id, id, port) = (Identity::new(1), Identity::new(2), free_tcp_port());
+        let mut config = hub_id.config([id.peer()]);
+        config.interface.listen_tcp = is_tcp.then_some(port);
+        let hub = hub_id.start(pqwgd::Tunnel::builder("test", config)).await;
+
+        let (mut peer, key) = (hub.dialled(), hub_id.key.public_key());
+        if is_tcp {
+            peer.endpoint = Some(format!("tcp://127.0.0.1:{port}").parse().unwrap());
+        }
+        // So that the handshake can't be over before the shutdown begins.
+        peer.key = PeerKey::on_demand(key.suite(), key.fingerprint(), move || {
+            std::thread::sleep(Duration::from_millis(50));
+            Some(key.clone())
+        });
+        say_goodbye(id.start(id.builder([peer])).await, &hub).await;
+    }
+}
+
+#[tokio::test]
+async fn a_shutdown_refuses_more_packets_and_gives_up_on_a_silent_peer() {
+    let (id, other) = (Identity::new(1), Identity::new(2));
+    let (silent, mut peer) = (UdpSocket::bind("127.0.0.1:0").unwrap(), other.peer());
+    peer.endpoint = Some(silent.local_addr().unwrap().into());
+    let node = id.start(id.builder([peer])).await;
+    node.send_to(&other).await;
+
+    let is_refused = async || node.packets.try_send(&packet(&id, &other)).is_err();
+    let watch = async {
+        until("packets are refused", is_refused).await;
+        node.tunnel.status().await.expect("it still waits for the handshake");
+    };
+    soon(async { tokio::join!(node.tunnel.clone().shutdown(), watch) }).await.0.unwrap();
 }

@@ -32,7 +32,7 @@ pub struct ChannelLink(Arc<Queues>);
 
 struct Queues {
     outbound: Mutex<Queue>,
-    /// Raised, under `outbound`'s lock, while that has packets or is closed.
+    /// Raised, under `outbound`'s lock, while that has packets or has ended.
     outbound_ready: PollFlag,
     outbound_room: Notify,
     inbound: Mutex<Inbox>,
@@ -44,6 +44,8 @@ struct Queue {
     bytes: VecDeque<u8>,
     room: usize,
     closed: bool,
+    /// It is closed for a flush, which its reader must outlast.
+    is_flushing: bool,
 }
 
 /// Packets from peers. Where the sender changes, an empty record and its fingerprint come first.
@@ -57,7 +59,7 @@ struct Inbox {
 impl PacketChannel {
     /// Sends one IP packet through the tunnel, waiting while the tunnel is busy. If the future is
     /// dropped before it finishes, the packet is not sent. One for an address that no peer has is
-    /// dropped, with no ICMP error.
+    /// dropped, with no ICMP error. [`Tunnel::shutdown`](crate::Tunnel::shutdown) waits for the rest.
     ///
     /// # Errors
     /// [`BrokenPipe`](ErrorKind::BrokenPipe) once the tunnel has stopped, and
@@ -211,10 +213,10 @@ impl Link for ChannelLink {
         let mut queue = self.0.outbound.lock();
         let fill = frames.fill(|room| match queue.pop(room) {
             Some(length) => Ok(Some(Frame { virtio: VirtioHeader::NONE, packet: 0..length })),
-            None if queue.closed => Err(Closed::Gone),
+            None if queue.has_ended() => Err(Closed::Gone),
             None => Ok(None),
         })?;
-        if fill != Fill::Empty && queue.bytes.is_empty() && !queue.closed {
+        if fill != Fill::Empty && queue.bytes.is_empty() && !queue.has_ended() {
             self.0.outbound_ready.lower();
         }
         // Waking senders at half empty lets them refill in one go.
@@ -243,6 +245,18 @@ impl Link for ChannelLink {
 
     /// Applications take all that [`PacketChannel::recv`] gives them as authenticated.
     fn write_icmp_error(&self, _: &[u8]) {}
+
+    fn refuse_more(&self) -> bool {
+        let mut queue = self.0.outbound.lock();
+        queue.is_flushing |= !queue.closed;
+        queue.closed = true;
+        self.0.outbound_room.notify_waiters();
+        true
+    }
+
+    fn has_packets(&self) -> bool {
+        !self.0.outbound.lock().bytes.is_empty()
+    }
 }
 
 impl Drop for ChannelLink {
@@ -254,8 +268,12 @@ impl Drop for ChannelLink {
 impl Queues {
     fn close(&self) {
         self.inbound.lock().queue.closed = true;
-        self.outbound.lock().closed = true;
-        self.outbound_ready.raise();
+        let mut outbound = self.outbound.lock();
+        outbound.closed = true;
+        if outbound.has_ended() {
+            self.outbound_ready.raise();
+        }
+        drop(outbound);
         self.outbound_room.notify_waiters();
         self.inbound_ready.notify_waiters();
     }
@@ -291,7 +309,11 @@ impl Inbox {
 
 impl Queue {
     fn new(room: usize) -> Queue {
-        Queue { bytes: VecDeque::with_capacity(room), room, closed: false }
+        Queue { bytes: VecDeque::with_capacity(room), room, closed: false, is_flushing: false }
+    }
+
+    fn has_ended(&self) -> bool {
+        self.closed && !self.is_flushing
     }
 
     fn push(&mut self, packet: &[u8]) -> bool {

@@ -58,6 +58,16 @@ pub trait Link: Send + Sync {
 
     /// Hands the host an error that we made, if it takes them.
     fn write_icmp_error(&self, packet: &[u8]);
+
+    /// Takes no more packets to send, and keeps those that it has. False if it can't.
+    fn refuse_more(&self) -> bool {
+        false
+    }
+
+    /// After [`refuse_more`](Self::refuse_more), whether any are left to read.
+    fn has_packets(&self) -> bool {
+        false
+    }
 }
 
 /// Why a link or transport has no more packets to give, ever.

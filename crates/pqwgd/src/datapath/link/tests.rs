@@ -112,6 +112,17 @@ async fn a_full_channel_makes_its_sender_wait() {
     assert!(read(&link).is_empty());
 }
 
+#[test]
+fn a_flush_keeps_what_was_accepted_and_outlasts_the_channel() {
+    let (link, channel) = ChannelLink::pair().unwrap();
+    channel.try_send(&[1; 10]).unwrap();
+    assert!(link.refuse_more() && link.has_packets());
+    assert_eq!(channel.try_send(&[2; 10]).unwrap_err().kind(), ErrorKind::BrokenPipe);
+    drop(channel);
+    assert_eq!(read(&link), [[1; 10]]);
+    assert!(!link.has_packets() && read(&link).is_empty());
+}
+
 #[tokio::test]
 async fn a_channel_reports_misuse_and_either_ends_going() {
     let (link, channel) = ChannelLink::pair().unwrap();

@@ -77,6 +77,11 @@ impl TcpConnections {
         self.table.read().by_path.len()
     }
 
+    /// Whether any connection has bytes that the system has yet to take.
+    pub fn has_queued(&self) -> bool {
+        self.all_queued.load(Relaxed) > 0
+    }
+
     /// Takes a socket that was accepted or dialled.
     pub fn attach(&self, path: Path, socket: Socket) -> io::Result<()> {
         if self.find(path).is_some_and(|old| old.socket.get().is_some()) {
