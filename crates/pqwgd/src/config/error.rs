@@ -37,6 +37,11 @@ impl Error {
         self
     }
 
+    /// For an error in text that nobody else has seen.
+    pub(super) fn without_line(self) -> Self {
+        Self { line: None, ..self }
+    }
+
     pub(crate) fn in_file(self, file: &Path) -> Self {
         self.at(Some(file), None)
     }

@@ -22,6 +22,7 @@ pub(crate) mod editor;
 mod endpoint;
 mod error;
 mod escape;
+mod export;
 #[cfg(feature = "cli")]
 mod freed;
 pub(crate) mod invitation;

@@ -231,7 +231,7 @@ fn each<'a>(
     texts.into_iter().try_for_each(|text| check(text))
 }
 
-/// Hooks are shown but never written. One such as `wg set %i private-key <(echo …)` holds a key.
+/// Hooks are shown, but only an export writes them. One such as `wg set %i private-key <(echo …)` holds a key.
 fn hooks(commands: &[String]) -> Vec<Text> {
     lines(commands.iter().map(|command| Escaped(without_keys(command))))
 }

@@ -32,3 +32,8 @@ pub(super) fn check(time: Option<SystemTime>) -> Result<(), Error> {
 pub(crate) fn to_text(time: SystemTime) -> String {
     format!("{:.0}", Timestamp::try_from(time).unwrap_or(Timestamp::MAX))
 }
+
+/// The same, with any fraction of a second.
+pub(super) fn to_exact_text(time: SystemTime) -> String {
+    Timestamp::try_from(time).unwrap_or(Timestamp::MAX).to_string()
+}

@@ -184,7 +184,7 @@ pub(super) fn destinations(list: &[Destination]) -> Result<(), Error> {
     Ok(())
 }
 
-/// A typed hook may have several lines, since it is never written to a file.
+/// A typed hook may have several lines, though it can then not be written to a file.
 pub(super) fn hook(command: &str) -> Result<(), Error> {
     if command.len() > limits::LINE {
         Err(Error::new(format!("it is longer than the limit of {} MiB", limits::LINE >> 20)))

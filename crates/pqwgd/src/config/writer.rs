@@ -6,13 +6,17 @@ use std::time::Duration;
 
 use pqwg_core::{PeerKey, PrivateKey, Suite};
 
-use super::settings::{Model, Setting};
+use super::settings::{Model, Section, Setting};
 use super::text::Text;
 use super::{Config, Escaped, Interface};
 
 /// A section as it goes into a file. A `key_file` is named in place of its private or public key.
 pub(crate) fn section<M: Model>(model: &M, key_file: Option<&str>) -> Text {
-    let mut settings: Vec<_> = Setting::of(M::SECTION).collect();
+    write(model, file_order(M::SECTION), M::written, key_file)
+}
+
+pub(super) fn file_order(section: Section) -> Vec<Setting> {
+    let mut settings: Vec<_> = Setting::of(section).collect();
     // A peer's keys come last, since the public one may fill a screen.
     settings.sort_by_key(|setting| match setting {
         Setting::Name | Setting::Endpoint => 0,
@@ -20,7 +24,7 @@ pub(crate) fn section<M: Model>(model: &M, key_file: Option<&str>) -> Text {
         Setting::PublicKey | Setting::PublicKeyFile | Setting::NextPublicKey => 3,
         _ => 1,
     });
-    write(model, settings, M::written, key_file)
+    settings
 }
 
 /// The normal form, which `pqwgd check` prints. Secrets are hidden, and a post-quantum public key

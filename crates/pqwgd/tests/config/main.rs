@@ -1,6 +1,7 @@
 //! The configuration file, through the public API.
 
 mod errors;
+mod export;
 mod files;
 mod grammar;
 mod properties;
