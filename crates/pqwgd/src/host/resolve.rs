@@ -9,11 +9,12 @@ use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use socket2::{Domain, Socket, Type};
+use socket2::{Socket, Type};
 
 use super::lookup::{Lookup, Server};
 use super::name_servers::NameServers;
 use super::os;
+use crate::sys::socket::SocketFactory;
 
 const MAX_SERVERS: usize = 4;
 
@@ -28,12 +29,17 @@ struct ResolverSettings {
     tunnel_servers: Vec<IpAddr>,
     /// The host's settings before ours, which resolvconf may hide later.
     found: NameServers,
+    factory: SocketFactory,
 }
 
 impl Resolver {
     pub(super) fn new() -> Self {
         let settings = ResolverSettings { found: os::name_servers(), ..Default::default() };
         Self(Arc::new(Mutex::new(settings)))
+    }
+
+    pub fn use_sockets_from(&self, factory: SocketFactory) {
+        self.0.lock().factory = factory;
     }
 
     pub(super) fn follow_tunnel(&self, bypass: Option<u32>, servers: &[IpAddr]) {
@@ -61,6 +67,11 @@ impl Resolver {
         let mut found = run(lookup)?;
         if found.is_empty() {
             return Err(io::Error::new(io::ErrorKind::NotFound, "the name has no address"));
+        }
+        found.retain(|address| settings.factory.address(address.is_ipv6()).is_some());
+        if found.is_empty() {
+            let text = "the name has no address of the IP version that the tunnel is bound to";
+            return Err(io::Error::new(io::ErrorKind::NotFound, text));
         }
         found.sort_by_cached_key(|address| settings.connect(*address).is_err());
         Ok(found)
@@ -96,7 +107,7 @@ impl ResolverSettings {
     }
 
     fn socket(&self, to: SocketAddr, kind: Type) -> io::Result<Socket> {
-        let socket = Socket::new(Domain::for_address(to), kind, None)?;
+        let socket = self.factory.open(to.is_ipv6(), kind)?;
         if let Some(bypass) = self.bypass.filter(|_| !to.ip().is_loopback()) {
             os::bypass_tunnel(&socket, to, bypass)?;
         }
@@ -109,7 +120,24 @@ fn the_tunnels_own_servers_are_not_asked_from_outside() {
     let [ours, old, new] = ["192.0.2.1", "192.0.2.2", "192.0.2.3"];
     let dns = |servers: &[&str]| NameServers::new(servers.iter().copied(), Vec::new());
     let tunnel_servers = vec![ours.parse().unwrap()];
-    let settings = ResolverSettings { tunnel_servers, found: dns(&[old]), bypass: None };
+    let settings = ResolverSettings { tunnel_servers, found: dns(&[old]), ..Default::default() };
     assert_eq!(settings.outside(dns(&[ours, new, old])), dns(&[new, old]));
     assert_eq!(settings.outside(dns(&[ours])), dns(&[old]));
+}
+
+#[test]
+fn a_name_gives_only_addresses_that_the_sockets_can_reach_and_the_hook_sees_the_test() {
+    let [ipv4, ipv6] = ["127.0.0.1:9", "[::1]:9"].map(|it| it.parse::<SocketAddr>().unwrap());
+    let (mut factory, seen) = (SocketFactory::default(), Arc::new(Mutex::new(0)));
+    let count = seen.clone();
+    factory.choose(ipv4.ip());
+    factory.hook = Some(Arc::new(move |_| {
+        *count.lock() += 1;
+        Ok(())
+    }));
+    let resolver = Resolver::default();
+    resolver.use_sockets_from(factory);
+    assert_eq!(resolver.resolve("hub", |_| Ok(vec![ipv6, ipv4, ipv4])).unwrap(), [ipv4; 2]);
+    assert_eq!(*seen.lock(), 2);
+    assert!(resolver.resolve("hub", |_| Ok(vec![ipv6])).is_err());
 }

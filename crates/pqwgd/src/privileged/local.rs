@@ -24,6 +24,7 @@ use crate::control::HostChange;
 use crate::datapath::{LinkState, Tun, UdpSockets};
 use crate::host::{Host, Resolver, Settings};
 use crate::state::State;
+use crate::sys::socket::SocketFactory;
 use crate::sys::thread::Confinement;
 use crate::{DEFAULT_STATE_DIRECTORY, Error};
 
@@ -41,6 +42,7 @@ pub(crate) struct Local {
     config_file: Option<PathBuf>,
     state_directory: Option<PathBuf>,
     confinement: Confinement,
+    factory: SocketFactory,
     /// Whether we make the link, and so set up the host.
     manages_host: bool,
     shared: Arc<Watched>,
@@ -104,6 +106,10 @@ impl Local {
     /// Name servers' answers are network input, so they are parsed under `confinement`.
     pub fn confined_by(self, confinement: Confinement) -> Local {
         Local { confinement, ..self }
+    }
+
+    pub fn sockets_from(self, factory: SocketFactory) -> Local {
+        Local { factory, ..self }
     }
 
     #[cfg(test)]
@@ -282,7 +288,7 @@ impl Privileged for Local {
         {
             tracing::warn!("`wg` will not find this tunnel as {link}: {error}");
         }
-        self.resolver.get_or_init(|| host.resolver());
+        self.resolver.get_or_init(|| host.resolver()).use_sockets_from(self.factory.clone());
         let managed = self.manages_host.then_some(&*host);
         *self.monitor.lock() = Some(Monitor::start(self.shared.clone(), managed, notify)?);
 
@@ -290,9 +296,9 @@ impl Privileged for Local {
         // A hook may have yet to free the port. `apply` moves to it.
         let has_pre_up = host.has_pre_up();
         let port = staged.ports.udp.filter(|_| !has_pre_up).unwrap_or(0);
-        let sockets = UdpSockets::bind(port, fwmark).map_err(Error::Network)?;
+        let sockets = UdpSockets::open(&self.factory, port, fwmark).map_err(Error::Network)?;
         let ours = sockets.try_clone().map_err(Error::Network)?;
-        *self.shared.sockets.lock() = Sockets::new(ours, fwmark);
+        *self.shared.sockets.lock() = Sockets::new(self.factory.clone(), ours, fwmark);
         let tun = self.tun.lock().as_ref().map(Tun::try_clone).transpose().map_err(Error::Link)?;
         Ok(Opened { tun, link_name: self.link_name(), sockets, has_pre_up })
     }
@@ -300,7 +306,8 @@ impl Privileged for Local {
     fn load_state(&self) -> Option<State> {
         let mut state = State::load(&self.state_file()?)?;
         // Another hub may have the address by now, and a call from here would take its clients.
-        if let Ok(ours) = own_addresses() {
+        if let Ok(mut ours) = own_addresses() {
+            ours.retain(|&address| self.factory.may_send_from(address));
             state.peers.retain(|_, last| last.local.is_none_or(|local| ours.contains(&local)));
         }
         Some(state)
@@ -368,6 +375,10 @@ impl Privileged for Local {
 
     fn tcp_socket(&self, is_ipv6: bool) -> io::Result<Socket> {
         self.shared.sockets.lock().tcp_socket(is_ipv6)
+    }
+
+    fn admit(&self, connection: &Socket) -> io::Result<()> {
+        self.factory.show(connection)
     }
 
     fn link_state(&self) -> Option<LinkState> {

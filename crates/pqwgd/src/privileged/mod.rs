@@ -66,6 +66,11 @@ pub(crate) trait Privileged: Send + Sync {
     /// One for a `tcp://` endpoint, which has yet to connect.
     fn tcp_socket(&self, is_ipv6: bool) -> io::Result<Socket>;
 
+    /// Whether a connection that was accepted may be used. Only an application has a say in that.
+    fn admit(&self, _connection: &Socket) -> io::Result<()> {
+        Ok(())
+    }
+
     /// `None` if the link is gone, or is no interface.
     fn link_state(&self) -> Option<LinkState>;
 

@@ -1,24 +1,25 @@
 //! The tunnel's sockets, as the privileged side makes and marks them.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 
 use socket2::Socket;
 
 use super::Binding;
 use crate::Error;
 use crate::datapath::{UdpSockets, means_no_ipv6};
+use crate::sys::socket::SocketFactory;
 use crate::sys::tcp;
 use crate::sys::udp::{self, Uplinks};
 
 /// It holds the same sockets as the tunnel, so a new mark reaches that too.
 #[derive(Default)]
 pub(super) struct Sockets {
+    factory: SocketFactory,
     udp: Option<UdpSockets>,
     /// Somebody has named the UDP port, so it must stay.
     pub is_port_fixed: bool,
     tcp_port: Option<u16>,
-    /// For IPv4, and then IPv6.
     listeners: Vec<Socket>,
     pub fwmark: u32,
     /// The mark that our routes and firewall rules expect.
@@ -42,8 +43,8 @@ pub(super) struct Ports {
 }
 
 impl Sockets {
-    pub fn new(udp: UdpSockets, fwmark: u32) -> Sockets {
-        Sockets { udp: Some(udp), fwmark, ..Sockets::default() }
+    pub fn new(factory: SocketFactory, udp: UdpSockets, fwmark: u32) -> Sockets {
+        Sockets { factory, udp: Some(udp), fwmark, ..Sockets::default() }
     }
 
     pub fn udp_port(&self) -> Option<u16> {
@@ -66,7 +67,7 @@ impl Sockets {
     }
 
     fn bind_udp(&self, port: u16, fwmark: u32) -> io::Result<[UdpSockets; 2]> {
-        let sockets = UdpSockets::bind(port, fwmark)?;
+        let sockets = UdpSockets::open(&self.factory, port, fwmark)?;
         if self.uplinks != Uplinks::default() {
             sockets.set_uplinks(self.uplinks)?;
         }
@@ -76,10 +77,11 @@ impl Sockets {
     fn listen(&self, port: Option<u16>, fwmark: u32) -> io::Result<[Vec<Socket>; 2]> {
         let Some(port) = port else { return Ok(Default::default()) };
         let mut listeners = Vec::new();
-        for any in [IpAddr::from(Ipv4Addr::UNSPECIFIED), Ipv6Addr::UNSPECIFIED.into()] {
-            match tcp::listen((any, port).into(), fwmark) {
-                Ok(listener) => listeners.push(self.on_uplink(listener, any.is_ipv6())?),
-                Err(error) if any.is_ipv6() && means_no_ipv6(&error) => {}
+        let factory = &self.factory;
+        for ip in [false, true].into_iter().filter_map(|is_ipv6| factory.address(is_ipv6)) {
+            match tcp::listen(factory, (ip, port).into(), fwmark) {
+                Ok(listener) => listeners.push(self.on_uplink(listener, ip.is_ipv6())?),
+                Err(error) if ip.is_ipv6() && !factory.has_chosen() && means_no_ipv6(&error) => {}
                 Err(error) => {
                     let text = format!("cannot listen on TCP port {port}: {error}");
                     return Err(io::Error::new(error.kind(), text));
@@ -91,7 +93,7 @@ impl Sockets {
 
     /// One that goes around the tunnel as its datagrams do, and has yet to connect.
     pub fn tcp_socket(&self, is_ipv6: bool) -> io::Result<Socket> {
-        self.on_uplink(tcp::for_dialling(is_ipv6, self.fwmark)?, is_ipv6)
+        self.on_uplink(tcp::for_dialling(&self.factory, is_ipv6, self.fwmark)?, is_ipv6)
     }
 
     fn on_uplink(&self, socket: Socket, is_ipv6: bool) -> io::Result<Socket> {
@@ -115,9 +117,10 @@ impl Sockets {
     pub fn set_uplinks(&mut self, uplinks: Uplinks) {
         let Some(sockets) = self.udp.as_ref().filter(|_| uplinks != self.uplinks) else { return };
         self.uplinks = uplinks;
-        let bind =
-            |(listener, is_ipv6)| udp::bind_to_link(listener, is_ipv6, uplinks.of_family(is_ipv6));
-        let listeners = self.listeners.iter().zip([false, true]).try_for_each(bind);
+        let listeners = self.listeners.iter().try_for_each(|listener| {
+            let is_ipv6 = listener.local_addr()?.is_ipv6();
+            udp::bind_to_link(listener, is_ipv6, uplinks.of_family(is_ipv6))
+        });
         if let Err(error) = sockets.set_uplinks(uplinks).and(listeners) {
             tracing::warn!("{error}");
         }

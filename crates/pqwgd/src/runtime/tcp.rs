@@ -13,7 +13,7 @@ use std::time::Duration;
 use pqwg_core::{Fingerprint, Path, Prefix, Protocol};
 use socket2::Socket;
 
-use super::{Runtime, Throttle};
+use super::{Options, Runtime, Throttle};
 use crate::datapath::{TcpChange, TcpConnections};
 use crate::sys::{clock, tcp};
 
@@ -61,7 +61,8 @@ impl Tcp {
         self.connections.iter().for_each(|it| it.break_all("the tunnel has another mark"));
     }
 
-    fn accept(&mut self, connections: &TcpConnections, room: usize, now: Duration) {
+    fn accept(&mut self, connections: &TcpConnections, options: &Options, now: Duration) {
+        let room = options.max_connections;
         for _ in 0..ACCEPTS_AT_A_TIME {
             let accepted: Vec<_> = self.listeners.iter().map(tcp::accept).collect();
             let is_idle =
@@ -73,6 +74,7 @@ impl Tcp {
                 let is_full =
                     self.unclaimed.0.len() >= MAX_UNCLAIMED || connections.count() >= room;
                 let admitted = outcome.and_then(|(socket, remote, local)| {
+                    options.privileged.admit(&socket)?;
                     if is_full {
                         let evicted = self.unclaimed.evict();
                         connections.close(evicted.ok_or(io::Error::other("too many peers"))?);
@@ -181,7 +183,7 @@ impl Runtime {
             }
         }
         if self.tcp.accept_from <= now {
-            self.tcp.accept(&connections, self.options.max_connections, now);
+            self.tcp.accept(&connections, &self.options, now);
         }
     }
 

@@ -27,6 +27,8 @@ pub mod netlink;
 #[cfg(feature = "cli")]
 pub mod process;
 
+pub mod socket;
+
 pub mod tcp;
 pub mod thread;
 

@@ -5,8 +5,9 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
-use socket2::{Domain, Socket, Type};
+use socket2::{Socket, Type};
 
+use super::socket::SocketFactory;
 use super::udp::set;
 
 const BACKLOG: i32 = 1024;
@@ -27,8 +28,8 @@ pub fn room_for_connections() -> usize {
 }
 
 /// The connections that it accepts inherit its options and its mark.
-pub fn listen(address: SocketAddr, fwmark: u32) -> io::Result<Socket> {
-    let socket = open(address.is_ipv6(), fwmark)?;
+pub fn listen(factory: &SocketFactory, address: SocketAddr, fwmark: u32) -> io::Result<Socket> {
+    let socket = open(factory, address.is_ipv6(), fwmark)?;
     socket.set_reuse_address(true)?;
     if address.is_ipv6() {
         socket.set_only_v6(true)?;
@@ -39,8 +40,13 @@ pub fn listen(address: SocketAddr, fwmark: u32) -> io::Result<Socket> {
 }
 
 /// A socket that has yet to connect.
-pub fn for_dialling(is_ipv6: bool, fwmark: u32) -> io::Result<Socket> {
-    let socket = open(is_ipv6, fwmark)?;
+pub fn for_dialling(factory: &SocketFactory, is_ipv6: bool, fwmark: u32) -> io::Result<Socket> {
+    let unused = || io::Error::other("the tunnel is bound to no address of that IP version");
+    let source = factory.address(is_ipv6).ok_or_else(unused)?;
+    let socket = open(factory, is_ipv6, fwmark)?;
+    if !source.is_unspecified() {
+        socket.bind(&SocketAddr::new(source, 0).into())?;
+    }
     #[cfg(target_os = "linux")]
     socket.set_tcp_user_timeout(Some(GIVE_UP_AFTER))?;
     // TCP_CONNECTIONTIMEOUT and TCP_RXT_CONNDROPTIME.
@@ -51,9 +57,8 @@ pub fn for_dialling(is_ipv6: bool, fwmark: u32) -> io::Result<Socket> {
     Ok(socket)
 }
 
-fn open(is_ipv6: bool, fwmark: u32) -> io::Result<Socket> {
-    let domain = if is_ipv6 { Domain::IPV6 } else { Domain::IPV4 };
-    let socket = Socket::new(domain, Type::STREAM, None)?;
+fn open(factory: &SocketFactory, is_ipv6: bool, fwmark: u32) -> io::Result<Socket> {
+    let socket = factory.open(is_ipv6, Type::STREAM)?;
     socket.set_nonblocking(true)?;
     socket.set_tcp_nodelay(true)?;
     _ = set(&socket, libc::IPPROTO_TCP, NOTSENT_LOWAT, UNSENT);

@@ -1,7 +1,8 @@
 //! The choices that are made before a tunnel starts.
 
+use std::net::IpAddr;
 use std::num::NonZeroUsize;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::{self, PathBuf};
 use std::sync::Arc;
 use std::{fmt, io, thread};
@@ -12,6 +13,7 @@ use crate::config::{self, Config};
 use crate::datapath::{ChannelLink, Link, Tun};
 use crate::privileged::{Channel, ControlSocket, LinkSource, Local};
 use crate::runtime::Options;
+use crate::sys::socket::SocketFactory;
 use crate::sys::thread::{Confinement, Hook};
 use crate::{Error, PacketChannel};
 
@@ -35,6 +37,7 @@ pub struct Builder {
     socket: Option<PathBuf>,
     threads: Option<NonZeroUsize>,
     thread_hook: Option<Hook>,
+    factory: SocketFactory,
 }
 
 impl Builder {
@@ -43,8 +46,17 @@ impl Builder {
         config: Option<Config>,
         config_file: Option<PathBuf>,
     ) -> Builder {
-        let (state_directory, socket, threads, thread_hook) = Default::default();
-        Builder { name, config, config_file, state_directory, socket, threads, thread_hook }
+        let (state_directory, socket, threads, thread_hook, factory) = Default::default();
+        Builder {
+            name,
+            config,
+            config_file,
+            state_directory,
+            socket,
+            threads,
+            thread_hook,
+            factory,
+        }
     }
 
     /// Renames the tunnel: 1 to 15 letters, digits or any of `_=+.-`.
@@ -86,6 +98,28 @@ impl Builder {
         self
     }
 
+    /// Reaches peers only from this address of the host, over UDP and TCP alike. By default the
+    /// tunnel uses them all. Call it once for each IP version: one that is left out is not used.
+    pub fn bind_address(mut self, address: IpAddr) -> Builder {
+        self.factory.choose(address);
+        self
+    }
+
+    /// Shows `hook` each socket that may reach a peer or a name server, before it is bound or
+    /// connected, and each accepted connection before it is read. This is the place for Android's
+    /// `VpnService.protect`. The sockets inside the system's resolver can't be shown.
+    ///
+    /// New sockets come for as long as the tunnel runs. `hook` runs on the tunnel's threads, so it
+    /// must not wait for the tunnel. After an error from it the socket is closed, and a start or a
+    /// change that needed the socket fails.
+    pub fn socket_hook(
+        mut self,
+        hook: impl Fn(BorrowedFd<'_>) -> io::Result<()> + Send + Sync + 'static,
+    ) -> Builder {
+        self.factory.hook = Some(Arc::new(hook));
+        self
+    }
+
     /// Makes a TUN device and gives the host all that the configuration asks for: addresses,
     /// routes, DNS and a kill switch. It runs the configuration's hooks, as shell commands.
     pub async fn start(self) -> Result<Tunnel, Error> {
@@ -120,6 +154,7 @@ impl Builder {
     }
 
     fn prepare(self, link: LinkSource) -> Result<(Options, Option<Channel>), Error> {
+        self.factory.check().map_err(Error::Network)?;
         let confinement = self.thread_hook.map(Confinement::new).transpose();
         let confinement = confinement.map_err(Error::System)?.unwrap_or_default();
         let socket = self.socket.as_deref().map(ControlSocket::bind).transpose()?;
@@ -129,6 +164,7 @@ impl Builder {
         let has_state_file = self.state_directory.is_some();
         let local = Local::new(&self.name, link, socket_file.flatten())
             .files(config_file.clone(), self.state_directory)
+            .sockets_from(self.factory)
             .confined_by(confinement.clone());
         let options = Options {
             name: self.name,

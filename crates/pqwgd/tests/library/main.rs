@@ -1,5 +1,6 @@
 //! Tests of the library's API, over packet channels and loopback UDP. They need no root.
 
+mod binding;
 mod handle;
 mod lifecycle;
 mod metrics;

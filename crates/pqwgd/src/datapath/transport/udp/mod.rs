@@ -8,7 +8,7 @@ mod sources;
 mod tests;
 
 use std::io::{self, ErrorKind};
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::slice::ChunksExactMut;
 
@@ -16,10 +16,11 @@ use arrayvec::ArrayVec;
 use parking_lot::{Mutex, RwLock};
 use pqwg_core::{Output, Protocol, Transmit};
 use rustix::io::Errno;
-use socket2::{Domain, Socket, Type};
+use socket2::{Socket, Type};
 
 use super::{MAX_RECEIVED, MAX_SOURCES, Received, SendFeedback, SocketDrops, Transport};
 use crate::sys::clock;
+use crate::sys::socket::SocketFactory;
 use crate::sys::udp::{self, Outgoing, Uplinks};
 use backlog::Backlogs;
 use send::{Message, SendCalls, Sender};
@@ -28,8 +29,9 @@ use send::{Message, SendCalls, Sender};
 const FREE_PORT_TRIES: usize = 32;
 
 pub struct UdpSockets {
-    ipv4: Family,
-    /// `None` on a host without IPv6.
+    /// `None` if the application has chosen only an IPv6 address.
+    ipv4: Option<Family>,
+    /// The same the other way round, and on a host without IPv6.
     ipv6: Option<Family>,
     port: u16,
     sender: Sender,
@@ -49,13 +51,18 @@ struct Family {
 }
 
 impl UdpSockets {
-    /// Port 0 picks a free one, and mark 0 is none. Large buffers and a mark take `CAP_NET_ADMIN`.
+    #[cfg(test)]
     pub fn bind(port: u16, fwmark: u32) -> io::Result<UdpSockets> {
-        let mut outcome = UdpSockets::try_bind(port);
+        UdpSockets::open(&SocketFactory::default(), port, fwmark)
+    }
+
+    /// Port 0 picks a free one, and mark 0 is none. Large buffers and a mark take `CAP_NET_ADMIN`.
+    pub fn open(factory: &SocketFactory, port: u16, fwmark: u32) -> io::Result<UdpSockets> {
+        let mut outcome = UdpSockets::try_bind(factory, port);
         for _ in 0..FREE_PORT_TRIES {
             match outcome {
                 Err(error) if port == 0 && error.kind() == ErrorKind::AddrInUse => {
-                    outcome = UdpSockets::try_bind(port);
+                    outcome = UdpSockets::try_bind(factory, port);
                 }
                 _ => break,
             }
@@ -67,20 +74,30 @@ impl UdpSockets {
         Ok(sockets)
     }
 
-    fn try_bind(port: u16) -> io::Result<UdpSockets> {
-        let explain = |error| explain(error, format_args!("cannot listen on UDP port {port}"));
-        let ipv4 = Family::bind((Ipv4Addr::UNSPECIFIED, port).into()).map_err(explain)?;
-        let ipv6 = match Family::bind((Ipv6Addr::UNSPECIFIED, ipv4.port()?).into()) {
-            Ok(ipv6) => Some(ipv6),
-            Err(error) if means_no_ipv6(&error) => None,
-            Err(error) => return Err(explain(error)),
-        };
+    fn try_bind(factory: &SocketFactory, mut port: u16) -> io::Result<UdpSockets> {
+        let mut families = [None, None];
+        for ip in [false, true].into_iter().filter_map(|is_ipv6| factory.address(is_ipv6)) {
+            match Family::bind(factory, (ip, port).into()) {
+                Ok(family) => port = families[usize::from(ip.is_ipv6())].insert(family).port()?,
+                Err(error) if ip.is_ipv6() && !factory.has_chosen() && means_no_ipv6(&error) => {}
+                Err(error) => {
+                    let of = if ip.is_unspecified() { String::new() } else { format!(" of {ip}") };
+                    return Err(explain(
+                        error,
+                        format_args!("cannot listen on UDP port {port}{of}"),
+                    ));
+                }
+            }
+        }
+        let [ipv4, ipv6] = families;
         UdpSockets::new(ipv4, ipv6)
     }
 
-    fn new(ipv4: Family, ipv6: Option<Family>) -> io::Result<UdpSockets> {
-        let sender = Sender::new(udp::has_gso(&ipv4.socket));
-        Ok(UdpSockets { port: ipv4.port()?, ipv4, ipv6, sender })
+    fn new(ipv4: Option<Family>, ipv6: Option<Family>) -> io::Result<UdpSockets> {
+        let first = ipv4.as_ref().or(ipv6.as_ref());
+        let first = first.ok_or_else(|| io::Error::other("the UDP sockets are missing"))?;
+        let sender = Sender::new(udp::has_gso(&first.socket));
+        Ok(UdpSockets { port: first.port()?, ipv4, ipv6, sender })
     }
 
     pub fn port(&self) -> u16 {
@@ -101,7 +118,8 @@ impl UdpSockets {
     /// Binds the sockets to these links, for every handle.
     pub(crate) fn set_uplinks(&self, uplinks: Uplinks) -> io::Result<()> {
         let explain = |error| explain(error, format_args!("cannot bind the sockets to the uplink"));
-        for (family, is_ipv6) in self.families().zip([false, true]) {
+        for (family, is_ipv6) in [(&self.ipv4, false), (&self.ipv6, true)] {
+            let Some(family) = family else { continue };
             let link = uplinks.of_family(is_ipv6);
             udp::bind_to_link(&family.socket, is_ipv6, link).map_err(explain)?;
             udp::bind_to_link(&family.probe.lock(), is_ipv6, link).map_err(explain)?;
@@ -112,13 +130,14 @@ impl UdpSockets {
     /// Another handle to the same sockets. The port is free once the last is dropped.
     pub fn try_clone(&self) -> io::Result<UdpSockets> {
         let ipv6 = self.ipv6.as_ref().map(Family::try_clone).transpose()?;
-        UdpSockets::new(self.ipv4.try_clone()?, ipv6)
+        UdpSockets::new(self.ipv4.as_ref().map(Family::try_clone).transpose()?, ipv6)
     }
 
-    /// What another process needs for [`from_fds`](Self::from_fds): two descriptors, or four.
+    /// What another process needs for [`from_fds`](Self::from_fds): two descriptors, or four. The
+    /// daemon chooses no address, so the first two are for IPv4.
     #[cfg_attr(not(feature = "cli"), allow(dead_code))]
     pub fn into_fds(self) -> Vec<OwnedFd> {
-        let families = std::iter::once(self.ipv4).chain(self.ipv6);
+        let families = self.ipv4.into_iter().chain(self.ipv6);
         let sockets = families.flat_map(|family| [family.socket, family.probe.into_inner()]);
         sockets.map(OwnedFd::from).collect()
     }
@@ -128,8 +147,7 @@ impl UdpSockets {
     pub fn from_fds(fds: Vec<OwnedFd>) -> io::Result<UdpSockets> {
         let mut sockets = fds.into_iter().map(Socket::from);
         let mut family = || Some(Family::new(sockets.next()?, sockets.next()?));
-        let ipv4 = family().ok_or_else(|| io::Error::other("the UDP sockets are missing"))?;
-        UdpSockets::new(ipv4, family())
+        UdpSockets::new(family(), family())
     }
 
     /// One that is refused has not fitted, which is all that its sender wants to know.
@@ -145,11 +163,11 @@ impl UdpSockets {
     }
 
     fn families(&self) -> impl Iterator<Item = &Family> {
-        std::iter::once(&self.ipv4).chain(&self.ipv6)
+        self.ipv4.iter().chain(&self.ipv6)
     }
 
     fn family(&self, remote: SocketAddr) -> Option<&Family> {
-        if remote.is_ipv4() { Some(&self.ipv4) } else { self.ipv6.as_ref() }
+        if remote.is_ipv4() { self.ipv4.as_ref() } else { self.ipv6.as_ref() }
     }
 }
 
@@ -235,8 +253,8 @@ impl Family {
         }
     }
 
-    fn bind(address: SocketAddr) -> io::Result<Family> {
-        let open = || Socket::new(Domain::for_address(address), Type::DGRAM, None);
+    fn bind(factory: &SocketFactory, address: SocketAddr) -> io::Result<Family> {
+        let open = || factory.open(address.is_ipv6(), Type::DGRAM);
         let socket = open()?;
         udp::configure(&socket, address.is_ipv6())?;
         socket.bind(&address.into())?;

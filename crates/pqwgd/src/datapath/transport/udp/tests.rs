@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::net::{IpAddr, UdpSocket};
+use std::net::{Ipv4Addr, Ipv6Addr};
 
 use pqwg_core::{Fingerprint, Path};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -175,7 +176,20 @@ fn the_probe_finds_loopbacks_mtu() {
     let sockets = UdpSockets::bind(0, 0).unwrap();
     let remote = (Ipv4Addr::LOCALHOST, sockets.port()).into();
     assert!(sockets.max_datagram(remote).is_some_and(|max| max >= 1232));
-    assert_eq!(sockets.ipv4.probe.lock().local_addr().unwrap().as_socket().unwrap().port(), 0);
+    assert_eq!(
+        sockets
+            .ipv4
+            .as_ref()
+            .unwrap()
+            .probe
+            .lock()
+            .local_addr()
+            .unwrap()
+            .as_socket()
+            .unwrap()
+            .port(),
+        0
+    );
 }
 
 #[test]
@@ -189,7 +203,9 @@ fn the_kernel_stamps_a_send_and_counts_what_overflows() {
     let plain = Message { wants_timestamps: false, ..stamped };
     assert_eq!(sockets.send_some(&[stamped, plain, stamped]), Ok(3));
     let mut stamps = Vec::new();
-    udp::read_timestamps(&sockets.ipv4.socket, |stamp| stamps.push((stamp.id, stamp.stage)));
+    udp::read_timestamps(&sockets.ipv4.as_ref().unwrap().socket, |stamp| {
+        stamps.push((stamp.id, stamp.stage))
+    });
     assert_eq!(
         stamps,
         [
@@ -201,7 +217,7 @@ fn the_kernel_stamps_a_send_and_counts_what_overflows() {
     );
 
     assert_eq!(sockets.drops(), SocketDrops::default());
-    sockets.ipv4.socket.set_recv_buffer_size(0).unwrap();
+    sockets.ipv4.as_ref().unwrap().socket.set_recv_buffer_size(0).unwrap();
     assert_eq!(sockets.send_some(&[Message { segment_size: None, ..plain }; 5]), Ok(5));
     assert_eq!(sockets.drops(), SocketDrops { receive: 5, send: 0 });
 }
