@@ -34,6 +34,9 @@
 
 #![deny(unsafe_code)]
 
+#[cfg(all(feature = "cli", any(target_os = "android", target_os = "ios")))]
+compile_error!("phones have no command line: depend on pqwgd with `default-features = false`");
+
 mod api;
 #[cfg(feature = "cli")]
 pub mod cli;

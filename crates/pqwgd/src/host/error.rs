@@ -26,6 +26,8 @@ pub(crate) enum Error {
     OneTable(crate::config::Table),
     #[error("Gateway works only on Linux; on macOS, set up forwarding in PostUp")]
     NoGateway,
+    #[error("on a phone only the system sets up a tunnel; give its descriptor to `start_on`")]
+    NotOurs,
 }
 
 impl Error {
@@ -36,7 +38,7 @@ impl Error {
             Self::AlreadyRunning(_) | Self::LinkExists(_) => io::ErrorKind::AlreadyExists,
             Self::LinkGone(_) | Self::UnknownTable(_) => io::ErrorKind::NotFound,
             Self::RouteTaken(_) => io::ErrorKind::AddrInUse,
-            Self::OneTable(_) | Self::NoGateway => io::ErrorKind::Unsupported,
+            Self::OneTable(_) | Self::NoGateway | Self::NotOurs => io::ErrorKind::Unsupported,
         }
     }
 }

@@ -10,6 +10,10 @@
 //!
 //! A change that would outlive the process is written to the [`Journal`] before it is made.
 //! Every call may block, and must come from a thread that holds the process's privileges.
+#![cfg_attr(
+    any(target_os = "android", target_os = "ios"),
+    allow(dead_code, reason = "a phone sets up its own host")
+)]
 
 mod allowed;
 mod backend;
@@ -26,6 +30,8 @@ mod lookup;
 #[cfg(any(target_os = "macos", test))]
 mod macos;
 mod name_servers;
+#[cfg(any(target_os = "android", target_os = "ios"))]
+mod phone;
 mod program;
 #[cfg(target_os = "linux")]
 mod resolv_conf;
@@ -33,6 +39,7 @@ mod resolve;
 mod settings;
 
 use std::net::SocketAddr;
+#[cfg(not(any(target_os = "android", target_os = "ios")))]
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 
@@ -42,6 +49,7 @@ use backend::{Backend, Unmanaged};
 pub(crate) use error::Error;
 use error::{log_failed_rollback, warn_on_failure};
 use hooks::Hooks;
+#[cfg(not(any(target_os = "android", target_os = "ios")))]
 use journal::Journal;
 #[cfg(target_os = "linux")]
 use linux as os;
@@ -50,6 +58,8 @@ pub(crate) use lookup::Lookup;
 #[cfg(target_os = "macos")]
 use macos as os;
 pub(crate) use os::NetworkMonitor;
+#[cfg(any(target_os = "android", target_os = "ios"))]
+use phone as os;
 pub(crate) use resolve::Resolver;
 pub(crate) use settings::Settings;
 #[cfg(all(target_os = "linux", feature = "cli"))]
@@ -121,6 +131,7 @@ impl Host {
     /// Claims `name`, and undoes what a killed run left behind.
     ///
     /// Touches nothing if the interface is running, or if the process lacks the permission.
+    #[cfg(not(any(target_os = "android", target_os = "ios")))]
     pub fn prepare(name: &str, settings: &Settings, state_dir: &Path) -> Result<Self, Error> {
         os::check_can_start(name)?;
         let journal = Journal::open(state_dir, name, &os::scope())?;

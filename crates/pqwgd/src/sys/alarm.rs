@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "android"))]
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
 };
@@ -16,7 +16,7 @@ use rustix::time::{
 pub struct Alarm {
     reader: PipeReader,
     writer: PipeWriter,
-    #[cfg(target_os = "linux")]
+    #[cfg(any(target_os = "linux", target_os = "android"))]
     timer: std::os::fd::OwnedFd,
 }
 
@@ -28,7 +28,7 @@ impl Alarm {
         Ok(Alarm {
             reader,
             writer,
-            #[cfg(target_os = "linux")]
+            #[cfg(any(target_os = "linux", target_os = "android"))]
             timer: timerfd_create(TimerfdClockId::Boottime, TimerfdFlags::CLOEXEC)?,
         })
     }
@@ -57,7 +57,7 @@ impl Alarm {
         Ok(())
     }
 
-    #[cfg(target_os = "linux")]
+    #[cfg(any(target_os = "linux", target_os = "android"))]
     fn arm<'a>(
         &'a self,
         deadline: Duration,
@@ -73,7 +73,7 @@ impl Alarm {
     }
 
     /// Short waits bound how late a deadline is seen after a suspend.
-    #[cfg(not(target_os = "linux"))]
+    #[cfg(not(any(target_os = "linux", target_os = "android")))]
     fn arm(&self, deadline: Duration, _: &mut Vec<BorrowedFd<'_>>) -> io::Result<Option<Timespec>> {
         let wait = deadline.saturating_sub(super::clock::monotonic()).min(Duration::from_secs(2));
         wait.try_into().map(Some).map_err(io::Error::other)

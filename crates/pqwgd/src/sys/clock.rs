@@ -14,19 +14,19 @@ pub(crate) fn now() -> Now {
 }
 
 /// The time since boot, suspend included. The core's deadlines are on this clock.
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "android"))]
 pub(crate) fn monotonic() -> Duration {
     read(ClockId::Boottime)
 }
 
 /// Darwin's `CLOCK_MONOTONIC` is the wall clock less the boot time, and can step back when those
 /// are set. This one is `mach_continuous_time`, which counts sleep too.
-#[cfg(target_os = "macos")]
+#[cfg(target_vendor = "apple")]
 pub(crate) fn monotonic() -> Duration {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: the call writes one `timespec`.
     let result = unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_RAW, &mut time) };
-    assert_eq!(result, 0, "every macOS since 10.12 has this clock");
+    assert_eq!(result, 0, "macOS 10.12 and iOS 10 have this clock");
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 

@@ -17,9 +17,9 @@ const UNSENT: libc::c_int = 128 << 10;
 /// it, so another is cheap, and TCP by itself would try for a quarter of an hour.
 const GIVE_UP_AFTER: Duration = Duration::from_secs(3);
 
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "android"))]
 const NOTSENT_LOWAT: libc::c_int = libc::TCP_NOTSENT_LOWAT;
-#[cfg(not(target_os = "linux"))]
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
 const NOTSENT_LOWAT: libc::c_int = 0x201;
 
 /// The most connections that a tunnel should keep, which leaves half the descriptors for the rest.
@@ -47,10 +47,10 @@ pub fn for_dialling(factory: &SocketFactory, is_ipv6: bool, fwmark: u32) -> io::
     if !source.is_unspecified() {
         socket.bind(&SocketAddr::new(source, 0).into())?;
     }
-    #[cfg(target_os = "linux")]
+    #[cfg(any(target_os = "linux", target_os = "android"))]
     socket.set_tcp_user_timeout(Some(GIVE_UP_AFTER))?;
     // TCP_CONNECTIONTIMEOUT and TCP_RXT_CONNDROPTIME.
-    #[cfg(not(target_os = "linux"))]
+    #[cfg(not(any(target_os = "linux", target_os = "android")))]
     for option in [0x20, 0x80] {
         set(&socket, libc::IPPROTO_TCP, option, GIVE_UP_AFTER.as_secs() as _)?;
     }
@@ -91,9 +91,9 @@ pub fn write(socket: &Socket, parts: &[IoSlice]) -> io::Result<usize> {
     use io::ErrorKind::{NotConnected, WouldBlock};
 
     // On macOS, socket2 has turned SIGPIPE off for the whole socket.
-    #[cfg(target_os = "linux")]
+    #[cfg(any(target_os = "linux", target_os = "android"))]
     let written = socket.send_vectored_with_flags(parts, libc::MSG_NOSIGNAL);
-    #[cfg(not(target_os = "linux"))]
+    #[cfg(not(any(target_os = "linux", target_os = "android")))]
     let written = socket.send_vectored(parts);
     match written {
         Err(error) if matches!(error.kind(), WouldBlock | NotConnected) => Ok(0),

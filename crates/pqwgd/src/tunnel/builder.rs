@@ -122,6 +122,8 @@ impl Builder {
 
     /// Makes a TUN device and gives the host all that the configuration asks for: addresses,
     /// routes, DNS and a kill switch. It runs the configuration's hooks, as shell commands.
+    ///
+    /// On Android and iOS it fails: use [`start_on`](Self::start_on).
     pub async fn start(self) -> Result<Tunnel, Error> {
         self.launch(LinkSource::Create, None).await
     }

@@ -104,7 +104,8 @@ impl Tunnel {
         &self.shared.name
     }
 
-    /// The system's name for the tunnel's interface, if it has one. On macOS it is a `utunN`.
+    /// The system's name for the tunnel's interface, if it has one. On macOS and iOS it is a
+    /// `utunN`, and on Android it is not known.
     pub fn interface_name(&self) -> Option<&str> {
         self.shared.started.link_name.as_deref()
     }

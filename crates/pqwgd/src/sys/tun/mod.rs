@@ -1,16 +1,28 @@
-//! The TUN device: Linux's `/dev/net/tun`, and macOS's utun.
+//! The TUN device: Linux's `/dev/net/tun`, Apple's utun, and what Android hands an app.
 
+#[cfg(target_os = "android")]
+mod android;
+#[cfg(target_vendor = "apple")]
+mod apple;
 #[cfg(target_os = "linux")]
 mod linux;
-#[cfg(not(target_os = "linux"))]
-mod macos;
 
 use serde::{Deserialize, Serialize};
 
+#[cfg(target_os = "android")]
+pub use android::{means_deleted, name, negotiate, state};
+#[cfg(target_os = "macos")]
+pub use apple::create;
+#[cfg(target_vendor = "apple")]
+pub use apple::{means_deleted, name, negotiate, state};
 #[cfg(target_os = "linux")]
 pub use linux::{create, in_its_namespace, means_deleted, name, negotiate, state};
-#[cfg(not(target_os = "linux"))]
-pub use macos::{create, means_deleted, name, negotiate, state};
+
+/// Only the system makes one here.
+#[cfg(any(target_os = "android", target_os = "ios"))]
+pub fn create(_: &str) -> std::io::Result<std::os::fd::OwnedFd> {
+    Err(std::io::ErrorKind::Unsupported.into())
+}
 
 /// How to read and write a descriptor, as [`negotiate`] found it.
 #[derive(Clone, Copy, PartialEq, Eq, Debug, Serialize, Deserialize)]
@@ -29,7 +41,7 @@ pub enum Framing {
     Virtio,
     /// Linux: the same, and a count of buffers.
     VirtioMergeable,
-    /// macOS: the address family, as four big-endian bytes.
+    /// macOS and iOS: the address family, as four big-endian bytes.
     Family,
 }
 

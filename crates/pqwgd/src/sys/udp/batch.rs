@@ -11,9 +11,9 @@ use pqwg_core::{Ecn, Path};
 use rustix::io::Errno;
 use socket2::SockAddr;
 
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "android"))]
 use libc::{mmsghdr, recvmmsg};
-#[cfg(not(target_os = "linux"))]
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
 use one_by_one::{mmsghdr, recvmmsg, sendmmsg};
 
 pub const MAX_SENT: usize = 64;
@@ -21,7 +21,7 @@ pub const MAX_RECEIVED: usize = 32;
 
 /// Datagrams for one address, end to end.
 #[derive(Clone, Copy, Debug)]
-#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
+#[cfg_attr(not(any(target_os = "linux", target_os = "android")), allow(dead_code))]
 pub struct Outgoing<'d> {
     pub path: Path,
     pub data: &'d [u8],
@@ -134,7 +134,7 @@ pub(super) fn receive_with<'s>(
 ///
 /// # Safety
 /// `headers` points to `count` headers, each valid for `sendmsg`, with all padding zero.
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "android"))]
 unsafe fn sendmmsg(fd: c_int, headers: *mut mmsghdr, count: usize, flags: c_int) -> libc::c_long {
     // SAFETY: the caller vouches for the headers.
     unsafe { libc::syscall(libc::SYS_sendmmsg, fd, headers, count, flags) }
@@ -185,7 +185,7 @@ impl Control {
                 let is_scoped = local.is_unicast_link_local();
                 let info = in6_pktinfo {
                     ipi6_addr: libc::in6_addr { s6_addr: local.octets() },
-                    ipi6_ifindex: if is_scoped { message.path.interface } else { 0 },
+                    ipi6_ifindex: if is_scoped { message.path.interface as _ } else { 0 },
                 };
                 self.put(&mut length, libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, info);
             }
@@ -198,11 +198,11 @@ impl Control {
             };
             self.put(&mut length, level, kind, c_int::from(message.ecn.bits()));
         }
-        #[cfg(target_os = "linux")]
+        #[cfg(any(target_os = "linux", target_os = "android"))]
         if let Some(size) = message.segment_size {
             self.put(&mut length, libc::SOL_UDP, libc::UDP_SEGMENT, size);
         }
-        #[cfg(target_os = "linux")]
+        #[cfg(any(target_os = "linux", target_os = "android"))]
         if message.wants_timestamps {
             let stages = super::timestamps::STAGES;
             self.put(&mut length, libc::SOL_SOCKET, libc::SO_TIMESTAMPING, stages);
@@ -243,13 +243,13 @@ impl Received {
                 path = path.via(Ipv4Addr::from(local.to_ne_bytes()).into(), info.ipi_ifindex as _);
             }
             if let Some(info) = reply.find::<in6_pktinfo>(libc::IPPROTO_IPV6, libc::IPV6_PKTINFO) {
-                path = path.via(info.ipi6_addr.s6_addr.into(), info.ipi6_ifindex);
+                path = path.via(info.ipi6_addr.s6_addr.into(), info.ipi6_ifindex as _);
             }
         }
-        #[cfg(target_os = "linux")]
+        #[cfg(any(target_os = "linux", target_os = "android"))]
         // SAFETY: `UDP_GRO` carries an `int`.
         let segment_size = unsafe { reply.find::<c_int>(libc::SOL_UDP, libc::UDP_GRO) };
-        #[cfg(not(target_os = "linux"))]
+        #[cfg(not(any(target_os = "linux", target_os = "android")))]
         let segment_size = None::<c_int>;
         Received {
             path,
@@ -262,7 +262,11 @@ impl Received {
 
 impl Reply<'_> {
     fn traffic_class(self, remote: SocketAddr) -> Option<u8> {
-        const TOS: c_int = if cfg!(target_os = "linux") { libc::IP_TOS } else { libc::IP_RECVTOS };
+        const TOS: c_int = if cfg!(any(target_os = "linux", target_os = "android")) {
+            libc::IP_TOS
+        } else {
+            libc::IP_RECVTOS
+        };
         // SAFETY: any bytes make an integer.
         unsafe {
             match remote {
@@ -305,7 +309,7 @@ fn decode_address(address: &sockaddr_in6) -> SocketAddr {
 }
 
 /// Linux's batched calls, for systems without them.
-#[cfg(not(target_os = "linux"))]
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
 mod one_by_one {
     use libc::{c_int, c_uint, msghdr};
 

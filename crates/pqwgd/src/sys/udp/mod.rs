@@ -47,7 +47,7 @@ pub fn configure(socket: &Socket, is_ipv6: bool) -> io::Result<()> {
 }
 
 /// All of this is optional.
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "android"))]
 fn tune(socket: &Socket, is_ipv6: bool) {
     // Passing the system's limit takes `CAP_NET_ADMIN`.
     _ = set(socket, libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, RECEIVE_BUFFER as c_int)
@@ -62,7 +62,7 @@ fn tune(socket: &Socket, is_ipv6: bool) {
     }
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
 fn tune(socket: &Socket, _is_ipv6: bool) {
     // macOS refuses a size over its limit, where Linux trims it.
     let halvings = |size: usize| (0..8).map(move |times| size >> times);
@@ -72,7 +72,7 @@ fn tune(socket: &Socket, _is_ipv6: bool) {
 
 /// While this is on, nothing that the socket sends is fragmented, here or on the way, and what the
 /// kernel has learnt of paths is ignored. IPv4 has no such choice for a single datagram.
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "android"))]
 pub fn set_probing(socket: &Socket, is_ipv6: bool, on: bool) -> io::Result<()> {
     if is_ipv6 {
         let mode = if on { libc::IPV6_PMTUDISC_PROBE } else { libc::IPV6_PMTUDISC_WANT };
@@ -82,7 +82,7 @@ pub fn set_probing(socket: &Socket, is_ipv6: bool, on: bool) -> io::Result<()> {
     set(socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, mode)
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
 pub fn set_probing(socket: &Socket, is_ipv6: bool, on: bool) -> io::Result<()> {
     if is_ipv6 {
         return set(socket, libc::IPPROTO_IPV6, libc::IPV6_DONTFRAG, on.into());
@@ -90,12 +90,12 @@ pub fn set_probing(socket: &Socket, is_ipv6: bool, on: bool) -> io::Result<()> {
     set(socket, libc::IPPROTO_IP, libc::IP_DONTFRAG, on.into())
 }
 
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "android"))]
 pub fn has_gso(socket: &Socket) -> bool {
     get::<1>(socket, libc::SOL_UDP, libc::UDP_SEGMENT).is_ok()
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
 pub fn has_gso(_: &Socket) -> bool {
     false
 }
@@ -105,7 +105,8 @@ pub fn set_mark(socket: &Socket, mark: u32) -> io::Result<()> {
     socket.set_mark(mark)
 }
 
-/// Configuration files travel between systems, so a mark is accepted and has no effect.
+/// Configuration files travel between systems, so a mark is accepted and has no effect. On Android
+/// marks are the system's, and `protect` sets one.
 #[cfg(not(target_os = "linux"))]
 pub fn set_mark(_: &Socket, _: u32) -> io::Result<()> {
     Ok(())
@@ -123,14 +124,14 @@ pub fn bind_to_link(socket: &Socket, is_ipv6: bool, link: u32) -> io::Result<()>
 
 /// The source address that routing picks toward `remote`. Nothing is sent. macOS picks anew each
 /// time that a socket connects.
-#[cfg(target_os = "macos")]
+#[cfg(target_vendor = "apple")]
 pub fn routed_source(probe: &Socket, remote: SocketAddr) -> Option<std::net::IpAddr> {
     probe.connect(&remote.into()).ok()?;
     Some(probe.local_addr().ok()?.as_socket()?.ip())
 }
 
 /// What the kernel knows of the MTU toward `remote`. Nothing is sent.
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "android"))]
 pub fn path_mtu(probe: &Socket, remote: SocketAddr) -> Option<usize> {
     use rustix::net::{connect, connect_unspec, sockopt};
 
@@ -143,7 +144,7 @@ pub fn path_mtu(probe: &Socket, remote: SocketAddr) -> Option<usize> {
     mtu.ok().map(|mtu| mtu as usize)
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
 pub fn path_mtu(_: &Socket, _: SocketAddr) -> Option<usize> {
     None
 }
@@ -160,7 +161,7 @@ pub fn receive_drops(_: &Socket) -> u32 {
     0
 }
 
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "android"))]
 fn get<const N: usize>(socket: &Socket, level: c_int, option: c_int) -> io::Result<[u32; N]> {
     let mut value = [0; N];
     let mut length = size_of_val(&value) as libc::socklen_t;

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "android"))]
 pub(super) use linux::{REPORTING, STAGES};
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "android"))]
 pub use linux::{has_timestamps, read_timestamps};
 
 #[derive(Clone, Copy, Debug)]
@@ -17,7 +17,7 @@ pub struct Timestamp {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
-#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
+#[cfg_attr(not(any(target_os = "linux", target_os = "android")), allow(dead_code))]
 pub enum Milestone {
     /// Reported within the send, unless the neighbour's address has yet to be resolved.
     Queued,
@@ -25,15 +25,15 @@ pub enum Milestone {
     Sent,
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
 pub fn has_timestamps(_: &socket2::Socket) -> bool {
     false
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(not(any(target_os = "linux", target_os = "android")))]
 pub fn read_timestamps(_: &socket2::Socket, _: impl FnMut(Timestamp)) {}
 
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "android"))]
 mod linux {
     use std::os::fd::AsFd;
     use std::time::Duration;

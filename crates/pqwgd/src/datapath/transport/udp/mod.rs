@@ -2,7 +2,7 @@
 
 mod backlog;
 mod send;
-#[cfg(any(target_os = "macos", test))]
+#[cfg(any(target_vendor = "apple", test))]
 mod sources;
 #[cfg(test)]
 mod tests;
@@ -46,7 +46,7 @@ struct Family {
     mode: RwLock<()>,
     /// `None` without timestamps.
     backlogs: Option<Mutex<Backlogs>>,
-    #[cfg(target_os = "macos")]
+    #[cfg(target_vendor = "apple")]
     sources: Mutex<sources::RoutedSources>,
 }
 
@@ -248,7 +248,7 @@ impl Family {
             probe: probe.into(),
             mode: RwLock::default(),
             backlogs,
-            #[cfg(target_os = "macos")]
+            #[cfg(target_vendor = "apple")]
             sources: Mutex::default(),
         }
     }
@@ -270,12 +270,12 @@ impl Family {
         Ok(Family::new(self.socket.try_clone()?, self.probe.lock().try_clone()?))
     }
 
-    #[cfg(target_os = "linux")]
+    #[cfg(any(target_os = "linux", target_os = "android"))]
     fn outgoing<'m>(&self, message: &Message<'m>) -> Outgoing<'m> {
         message.outgoing()
     }
 
-    #[cfg(target_os = "macos")]
+    #[cfg(target_vendor = "apple")]
     fn outgoing<'m>(&self, message: &Message<'m>) -> Outgoing<'m> {
         let route = |remote| udp::routed_source(&self.probe.lock(), remote);
         let path = self.sources.lock().unpin(message.path, clock::monotonic(), route);

@@ -1,8 +1,10 @@
-//! macOS's utun device.
+//! The utun device of macOS and iOS.
 
 use std::ffi::CStr;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+#[cfg(target_os = "macos")]
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd};
 
 use rustix::io::Errno;
 
@@ -10,14 +12,20 @@ use super::{Format, Framing, LinkState};
 
 /// `_IOWR('i', 51, struct ifreq)`.
 const SIOCGIFMTU: libc::c_ulong = 0xc020_6933;
-/// From `<net/if_utun.h>`.
+/// From `<sys/sys_domain.h>` and `<net/if_utun.h>`. The libc crate has them only for macOS.
+const SYSPROTO_CONTROL: libc::c_int = 2;
+const UTUN_OPT_IFNAME: libc::c_int = 2;
+#[cfg(target_os = "macos")]
 const UTUN_OPT_MAX_PENDING_PACKETS: libc::c_int = 16;
 /// How many packets may wait to be read. By default it is one, whatever the buffer's size, so no
 /// batch would ever form. More wait in the interface's own queue.
+#[cfg(target_os = "macos")]
 const PENDING_PACKETS: u32 = 256;
 /// Room for those, at the MTU of a jumbo frame.
+#[cfg(target_os = "macos")]
 const RECEIVE_BUFFER: usize = 4 << 20;
 
+#[cfg(target_os = "macos")]
 pub fn create(name: &str) -> io::Result<OwnedFd> {
     let mut builder = tun_rs::DeviceBuilder::new().inherit_enable_state();
     if name.strip_prefix("utun").is_some_and(|unit| unit.parse::<u16>().is_ok()) {
@@ -31,8 +39,9 @@ pub fn create(name: &str) -> io::Result<OwnedFd> {
     device.as_fd().try_clone_to_owned()
 }
 
+#[cfg(target_os = "macos")]
 fn set_pending_packets(fd: BorrowedFd, count: u32) -> io::Result<()> {
-    let (level, option) = (libc::SYSPROTO_CONTROL, UTUN_OPT_MAX_PENDING_PACKETS);
+    let (level, option) = (SYSPROTO_CONTROL, UTUN_OPT_MAX_PENDING_PACKETS);
     let (pointer, length) = ((&raw const count).cast(), size_of::<u32>() as libc::socklen_t);
     // SAFETY: the call reads `length` bytes at `pointer`, which are `count`.
     match unsafe { libc::setsockopt(fd.as_raw_fd(), level, option, pointer, length) } {
@@ -54,7 +63,7 @@ pub fn means_deleted(error: Errno) -> bool {
 pub fn name(fd: BorrowedFd) -> Option<String> {
     let mut name = [0u8; libc::IFNAMSIZ];
     let mut length = name.len() as libc::socklen_t;
-    let (level, option) = (libc::SYSPROTO_CONTROL, libc::UTUN_OPT_IFNAME);
+    let (level, option) = (SYSPROTO_CONTROL, UTUN_OPT_IFNAME);
     // SAFETY: the call writes at most `length` bytes, which `name` has.
     let result = unsafe {
         libc::getsockopt(fd.as_raw_fd(), level, option, name.as_mut_ptr().cast(), &mut length)
