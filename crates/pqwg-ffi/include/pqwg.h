@@ -1,9 +1,9 @@
 /* Post-quantum WireGuard for C: one tunnel to one peer, with no I/O of its own.
  *
  * Names, layouts and values are those of BoringTun's wireguard_ffi.h, so include only one of the
- * two. The keys decide the suite. Any thread may call any function, also on a shared tunnel. No
- * call unwinds into its caller or installs a handler. A tunnel must not be used on both sides of
- * a fork. */
+ * two. The keys decide the suite. Any thread may call any function, also on a shared tunnel, if it
+ * has 128 KiB of stack to spare. No call unwinds into its caller or installs a handler. A tunnel
+ * must not be used on both sides of a fork. */
 
 #ifndef PQWG_H
 #define PQWG_H
