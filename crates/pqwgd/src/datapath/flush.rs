@@ -1,8 +1,8 @@
 //! Sending what the link has taken, before the datapath stops.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::{Datapath, Shared};
+use super::{Datapath, Shared, TcpConnections};
 use crate::sys::clock;
 
 /// Time for a handshake over a slow path, and little enough for a peer that is gone.
@@ -14,7 +14,7 @@ impl Datapath {
     pub(crate) fn begin_flush(&self) -> Option<impl FnOnce() + Send + use<>> {
         let shared = self.shared.clone();
         shared.link.refuse_more().then_some(move || {
-            let mut was_flushed = false;
+            let (mut was_flushed, start) = (false, Instant::now());
             clock::wait_until(LIMIT, || {
                 let is_flushed = shared.is_flushed();
                 // A handshake thread may be between the core and a connection's queue. With UDP,
@@ -23,6 +23,14 @@ impl Datapath {
                 was_flushed = is_flushed;
                 is_flushed && is_sure || shared.is_stopping()
             });
+            let tcp = shared.pause().tcp.clone();
+            if let Some(have_closed) = tcp.map(TcpConnections::say_goodbye) {
+                let left = LIMIT.saturating_sub(start.elapsed());
+                clock::wait_until(left, || have_closed() || shared.is_stopping());
+            }
+            if start.elapsed() >= LIMIT {
+                tracing::warn!("the last packets may not have been sent: a peer does not answer");
+            }
         })
     }
 }

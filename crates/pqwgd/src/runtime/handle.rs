@@ -36,6 +36,8 @@ pub(crate) enum Phase {
     /// The configuration is in force, and the PostUp hooks run.
     Starting,
     Running,
+    /// It is to stop, and its link must first keep the packets that it has taken.
+    Closing,
     Stopping,
     /// It stopped by itself.
     Ended,
@@ -147,7 +149,7 @@ impl Handle {
     /// Has the tunnel stop, once it has sent the packets that it has taken.
     pub fn flush_and_stop(&self) {
         self.0.wants_flush.store(true, Ordering::Release);
-        self.advance_to(Phase::Stopping);
+        self.advance_to(Phase::Closing);
     }
 
     pub(super) fn wants_flush(&self) -> bool {

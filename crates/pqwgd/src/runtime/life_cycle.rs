@@ -176,8 +176,9 @@ fn run(
     while runtime.handle.is_running() {
         runtime.step(Calls::Proceed);
     }
-    if runtime.handle.wants_flush()
-        && let Some(flush) = runtime.datapath.begin_flush()
+    let flush = runtime.handle.wants_flush().then(|| runtime.datapath.begin_flush()).flatten();
+    runtime.handle.advance_to(Phase::Stopping);
+    if let Some(flush) = flush
         && let Err(error) = runtime.wait_for(Calls::Proceed, |_| flush())
     {
         tracing::warn!("the last packets may not have been sent: {error}");

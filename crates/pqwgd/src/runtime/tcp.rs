@@ -74,7 +74,10 @@ impl Tcp {
                 let is_full =
                     self.unclaimed.0.len() >= MAX_UNCLAIMED || connections.count() >= room;
                 let admitted = outcome.and_then(|(socket, remote, local)| {
-                    options.privileged.admit(&socket)?;
+                    if let Err(error) = options.privileged.admit(&socket) {
+                        tracing::warn!("refused a TCP connection from {remote}: {error}");
+                        return Ok(());
+                    }
                     if is_full {
                         let evicted = self.unclaimed.evict();
                         connections.close(evicted.ok_or(io::Error::other("too many peers"))?);
@@ -189,6 +192,8 @@ impl Runtime {
 
     fn dial(&mut self, connections: &TcpConnections, path: Path, now: Duration) {
         let socket = self.options.privileged.tcp_socket(path.remote.is_ipv6());
+        let socket =
+            socket.inspect_err(|it| tracing::warn!("cannot make a socket for {path}: {it}"));
         let dialled = socket.and_then(|socket| {
             tcp::dial(&socket, path.remote)?;
             connections.attach(path, socket)

@@ -60,6 +60,12 @@ pub fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
     Replacement::prepare(path, contents, None)?.commit()
 }
 
+/// The same, where several writers may be at work. A crash can leave a temporary file for good.
+pub fn replace_among_others(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let tag = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
+    Replacement::prepare_as(&format!("{tag:016x}"), path, contents, None)?.commit()
+}
+
 /// Removes what killed processes left of their replacements in `folder`.
 pub fn remove_temporary_files(folder: &Path) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
@@ -142,9 +148,19 @@ pub struct Replacement {
 impl Replacement {
     /// Takes `model` as [`NewFile::write`] does.
     pub fn prepare(path: &Path, contents: &[u8], model: Option<&Metadata>) -> io::Result<Self> {
+        let stem = path.file_name().unwrap_or_default().to_string_lossy();
+        Self::prepare_as(&stem, path, contents, model)
+    }
+
+    fn prepare_as(
+        stem: &str,
+        path: &Path,
+        contents: &[u8],
+        model: Option<&Metadata>,
+    ) -> io::Result<Self> {
         let folder = File::open(folder_of(path))?;
         let target = path.file_name().ok_or(io::ErrorKind::InvalidFilename)?.to_owned();
-        let name = format!("{TEMPORARY_PREFIX}{}{TEMPORARY_SUFFIX}", target.display());
+        let name = format!("{TEMPORARY_PREFIX}{stem}{TEMPORARY_SUFFIX}");
         // One that a crash left is removed, not opened: it could be a link to anywhere.
         remove(&folder, &name);
         Ok(Self { temporary: NewFile::write(folder, name, contents, model)?, target })

@@ -45,6 +45,20 @@ fn every_setting_reads_back_from_a_file_that_only_its_owner_can_read() {
 }
 
 #[test]
+fn several_threads_may_save_to_one_path() {
+    let (config, folder) = (parse(EVERYTHING), tempfile::tempdir().unwrap());
+    let (path, text) = (folder.path().join("wg0.conf"), config.expose_text().unwrap());
+    let save = || {
+        for _ in 0..20 {
+            config.save(&path).unwrap();
+            assert!(fs::read_to_string(&path).unwrap() == *text);
+        }
+    };
+    std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(save)));
+    assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+}
+
+#[test]
 fn the_text_needs_no_other_file() {
     let folder = tempfile::tempdir().unwrap();
     write(folder.path(), "key", fill("<pq-private>"));

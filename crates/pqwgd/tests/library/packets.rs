@@ -5,6 +5,8 @@ use std::net::UdpSocket;
 use std::time::Duration;
 
 use pqwgd::PeerKey;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
 
 use crate::node::{Identity, Node, connected, free_tcp_port, packet, plain_hub, soon, until};
 
@@ -74,6 +76,73 @@ async fn a_shutdown_waits_for_the_handshake_that_its_packets_need() {
         });
         say_goodbye(id.start(id.builder([peer])).await, &hub).await;
     }
+}
+
+#[tokio::test]
+async fn the_channel_may_go_as_soon_as_the_tunnel_is_said_to_stop() {
+    let (hub, client) = connected(plain_hub).await;
+    let Node { tunnel, packets, id, .. } = client;
+    for _ in 0..100 {
+        packets.try_send(&packet(&id, &hub.id)).unwrap();
+    }
+    let owner = async {
+        tunnel.stopped().await;
+        drop(packets);
+    };
+    soon(async { tokio::join!(tunnel.clone().shutdown(), owner) }).await.0.unwrap();
+    assert!(matches!(tunnel.stopped().await, pqwgd::Ending::ShutDown));
+    for _ in 0..100 {
+        soon(hub.packets.recv(&mut [0; 100])).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_shutdown_over_slow_tcp_loses_nothing_to_a_peer_that_keeps_sending() {
+    let (hub_id, id, port) = (Identity::new(1), Identity::new(2), free_tcp_port());
+    let mut config = hub_id.config([id.peer()]);
+    config.interface.listen_tcp = Some(port);
+    let hub = hub_id.start(pqwgd::Tunnel::builder("test", config)).await;
+    let relay = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let mut peer = hub.dialled();
+    peer.endpoint = Some(format!("tcp://{}", relay.local_addr().unwrap()).parse().unwrap());
+    // As a network would, it loses what it still holds when the client resets.
+    tokio::spawn(async move {
+        let (mut near, _) = relay.accept().await?;
+        let mut far = TcpStream::connect(("127.0.0.1", port)).await?;
+        let ((mut from_near, mut to_near), (mut from_far, mut to_far)) =
+            (near.split(), far.split());
+        let slowly = async {
+            let mut buffer = [0; 1000];
+            while let length @ 1.. = from_near.read(&mut buffer).await? {
+                to_far.write_all(&buffer[..length]).await?;
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+            to_far.shutdown().await
+        };
+        tokio::try_join!(slowly, tokio::io::copy(&mut from_far, &mut to_near))
+    });
+    let client = id.start(id.builder([peer])).await;
+    client.reaches(&hub).await;
+
+    let mut long = packet(&id, &hub_id);
+    long.resize(1200, 0);
+    long[2..4].copy_from_slice(&1200u16.to_be_bytes());
+    for _ in 0..60 {
+        client.packets.send(&long).await.unwrap();
+    }
+    let chatter = async {
+        loop {
+            hub.send_to(&id).await;
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+    };
+    let goodbye = async {
+        client.tunnel.clone().shutdown().await.unwrap();
+        for _ in 0..60 {
+            assert_eq!(hub.packets.recv(&mut [0; 1200]).await.unwrap(), 1200);
+        }
+    };
+    tokio::select! { () = soon(goodbye) => {}, () = chatter => {} }
 }
 
 #[tokio::test]

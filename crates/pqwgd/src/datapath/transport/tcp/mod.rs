@@ -10,10 +10,11 @@ mod tests;
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
+use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::slice::ChunksExactMut;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
@@ -36,6 +37,8 @@ pub struct TcpConnections {
     wake: Arc<dyn Fn() + Send + Sync>,
     all_queued: Arc<AtomicUsize>,
     drops: AtomicU64,
+    /// A write after [`say_goodbye`](Self::say_goodbye) would end its connection.
+    is_closing: AtomicBool,
 }
 
 #[derive(Default)]
@@ -57,7 +60,7 @@ impl TcpConnections {
     /// `wake` is called after each [change](Self::next_change).
     pub fn new(wake: Arc<dyn Fn() + Send + Sync>) -> io::Result<TcpConnections> {
         let poll = Poll::new()?;
-        let (table, changes, all_queued, drops) = Default::default();
+        let (table, changes, all_queued, drops, is_closing) = Default::default();
         Ok(TcpConnections {
             registry: poll.registry().try_clone()?,
             poll: Mutex::new((poll, Events::with_capacity(MAX_RECEIVED))),
@@ -66,6 +69,7 @@ impl TcpConnections {
             wake,
             all_queued,
             drops,
+            is_closing,
         })
     }
 
@@ -80,6 +84,20 @@ impl TcpConnections {
     /// Whether any connection has bytes that the system has yet to take.
     pub fn has_queued(&self) -> bool {
         self.all_queued.load(Relaxed) > 0
+    }
+
+    /// Sends nothing more. A socket that is closed while data still comes is reset, and loses what it
+    /// had yet to send. So this tells each peer that we are done, and returns a test for whether all
+    /// have closed their side, which they do once they have read everything.
+    pub fn say_goodbye(self: Arc<Self>) -> impl Fn() -> bool {
+        self.is_closing.store(true, Relaxed);
+        let is_told = |it: &&Arc<Connection>| {
+            let socket = it.socket.get().filter(|_| it.is_trusted.load(Relaxed));
+            socket.is_some_and(|socket| socket.shutdown(Shutdown::Write).is_ok())
+        };
+        let told: Vec<_> =
+            self.table.read().by_token.values().filter(is_told).map(|it| it.token).collect();
+        move || !told.iter().any(|token| self.table.read().by_token.contains_key(token))
     }
 
     /// Takes a socket that was accepted or dialled.
@@ -175,6 +193,9 @@ impl TcpConnections {
 
     /// A path that has a local end was accepted, and is gone with its connection.
     fn connection_for(&self, path: Path) -> Option<Arc<Connection>> {
+        if self.is_closing.load(Relaxed) {
+            return None;
+        }
         let known = self.find(path);
         if known.is_some() || path.local.is_some() {
             return known;
