@@ -68,8 +68,9 @@ impl Sockets {
     ///
     /// # Errors
     /// At once, [`NetworkUnreachable`](ErrorKind::NetworkUnreachable) if no peer has the address,
-    /// or we have none in its IP version. [`TimedOut`](ErrorKind::TimedOut) after 30 seconds of
-    /// silence. [`QuotaExceeded`](ErrorKind::QuotaExceeded) if 4,096 connections are open.
+    /// it is our own, or we have none in its IP version. [`TimedOut`](ErrorKind::TimedOut) after 30
+    /// seconds of silence. [`QuotaExceeded`](ErrorKind::QuotaExceeded) if 4,096 connections are
+    /// open.
     pub async fn connect(&self, address: SocketAddr) -> io::Result<TcpStream> {
         let (local, remote) = self.route(address)?;
         TcpStream::connect(self.0.clone(), local, remote).await
@@ -138,6 +139,9 @@ impl Sockets {
         }
         if !stack::is_unicast(ip) {
             return Err(unreachable(format!("{ip} is not the address of a host in the tunnel")));
+        }
+        if self.0.interface.addresses.iter().any(|own| own.ip() == ip) {
+            return Err(unreachable(format!("{ip} is our own address, and there is no loopback")));
         }
         self.0.check_running()?;
         if self.0.device.upgrade().ok_or_else(stopped)?.peer_for(ip).is_none() {

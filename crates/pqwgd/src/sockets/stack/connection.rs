@@ -259,6 +259,12 @@ impl Connection {
         if segment.seq_number < self.expected && from < ack {
             self.feed_ack(sequence, ack, segment.window_len, now, out);
         }
+        // With only a FIN in flight, a third duplicate would stop its timer and resend nothing.
+        // After a change of the window this is none, and still shows that the other side lives.
+        let is_closing = matches!(self.socket.state(), State::FinWait1 | State::Closing);
+        if is_closing && self.socket.queued() == 0 && from == ack && segment.payload.is_empty() {
+            self.feed_ack(sequence, ack, segment.window_len ^ 1, now, out);
+        }
     }
 
     /// What is left of a segment that overruns the window. smoltcp would take its FIN and end the

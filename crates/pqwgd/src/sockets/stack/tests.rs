@@ -179,6 +179,24 @@ fn slow_start_doubles_though_acks_are_merged() {
 }
 
 #[test]
+fn a_lost_fin_is_resent_after_duplicate_acks() {
+    let mut net = Net::new(V4);
+    let [client, server] = net.connect();
+    net.socket(CLIENT, client).with(|it| it.close());
+    net.tick();
+    let (.., lost) = net.in_flight.pop_back().unwrap();
+    let (_, fin) = Packet::parse(&lost).unwrap().tcp().unwrap();
+    assert_eq!(fin.control, TcpControl::Fin);
+    let ack = segment(client, TcpControl::None, fin.ack_number.unwrap());
+    for _ in 0..5 {
+        net.inject_tcp(CLIENT, client, &TcpRepr { ack_number: Some(fin.seq_number), ..ack });
+    }
+    net.wait(Duration::from_secs(2));
+    let end = net.socket(SERVER, server).with(|it| it.recv_slice(&mut [0]));
+    assert_eq!(end, Err(RecvError::Finished));
+}
+
+#[test]
 fn unread_data_outlasts_time_wait_and_then_nothing_is_left() {
     let mut net = Net::new(V4);
     let [client, server] = net.connect();
