@@ -28,6 +28,7 @@ const SECTIONS: [&str; 8] = [
     "SNI",
     "Resolve",
 ];
+const TUNNEL_SECTIONS: [&str; 2] = ["Interface", "Peer"];
 /// wireproxy's own keys outside its own sections.
 const WG_CONFIG: &str = "WGConfig";
 const HEALTH_CHECKS: [&str; 2] = ["CheckAlive", "CheckAliveInterval"];
@@ -165,7 +166,7 @@ impl Split {
                     is_in_section = own.is_some();
                     if let Some(name) = own {
                         split.sections.push(Section { name, place: place(), entries: Vec::new() });
-                    } else if one_of(&["Interface", "Peer"], name).is_some() {
+                    } else if one_of(&TUNNEL_SECTIONS, name).is_some() {
                         if name.eq_ignore_ascii_case("Peer") {
                             split.has_allowed_ips.push(false);
                         }
@@ -245,7 +246,8 @@ impl<'a> Line<'a> {
 
     fn is_wireproxys(&self) -> bool {
         match *self {
-            Line::Header(name) => one_of(&SECTIONS, name).is_some(),
+            // A misspelt one too, so that its error lists these sections.
+            Line::Header(name) => one_of(&TUNNEL_SECTIONS, &Text::without_blanks(name)).is_none(),
             Line::Entry(key, value) => {
                 let may_start_with_dollar = one_of(&HOOKS, key).or(one_of(&["Name"], key));
                 key.eq_ignore_ascii_case(WG_CONFIG)
@@ -269,7 +271,7 @@ impl Entry {
         let value = match variable {
             Some(name) => from_environment(name).ok_or_else(|| {
                 // Its name is not shown: it may be a password that starts with `$`.
-                let cause = "names a variable that is not set to one line of text";
+                let cause = "names a variable that is unset, empty or not one line of text";
                 place.error(format_args!("{key} {cause}; for a `$`, write `$$`"))
             })?,
             None => Text::from_iter([value.strip_prefix('$').unwrap_or(value)]),
@@ -281,7 +283,8 @@ impl Entry {
 
 fn from_environment(name: &str) -> Option<Text> {
     let value = Text::from(env::var(name).ok()?);
-    (!value.contains('\n')).then_some(value)
+    // An empty one is mostly a secret that failed to load, and would turn its protection off.
+    (!value.is_empty() && !value.contains('\n')).then_some(value)
 }
 
 fn one_of(names: &[&'static str], name: &str) -> Option<&'static str> {

@@ -139,6 +139,22 @@ impl TcpStream {
         self.shared.work.notify_one();
     }
 
+    /// Waits for a reset or a timeout, which no read reports after the other side's FIN. It shares
+    /// a waker with reads, so both must be in one task.
+    #[cfg(feature = "cli")]
+    pub(crate) async fn failure(&self) -> io::Error {
+        poll_fn(|cx| {
+            let mut stack = self.shared.stack.lock();
+            let connection = stack.tcp.get(self.flow);
+            if connection.failure().is_some() {
+                return Poll::Ready(error_of(connection));
+            }
+            connection.socket.with(|socket| socket.register_recv_waker(cx.waker()));
+            Poll::Pending
+        })
+        .await
+    }
+
     /// `move_bytes` gives `None` if its direction is closed. Otherwise the connection may then have
     /// data or a new window to send.
     fn poll_move(

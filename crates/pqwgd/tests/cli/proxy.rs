@@ -2,11 +2,16 @@
 
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
-use std::process::{Child, ChildStderr, Command, Stdio};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc;
 use std::time::Duration;
 use std::{io, thread};
 
 use pqwgd::Suite;
+use rustix::process::{Pid, Signal, kill_process};
+use socket2::SockRef;
 
 use crate::Folder;
 
@@ -14,23 +19,36 @@ const PATIENCE: Option<Duration> = Some(Duration::from_secs(60));
 
 struct Proxy {
     child: Child,
-    stderr: BufReader<ChildStderr>,
+    lines: mpsc::Receiver<String>,
     log: String,
 }
 
 impl Proxy {
-    fn start(command: &mut Command) -> Proxy {
+    fn spawn(command: &mut Command) -> Proxy {
         let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
         let stderr = BufReader::new(child.stderr.take().unwrap());
-        let mut proxy = Proxy { child, stderr, log: String::new() };
+        let (sender, lines) = mpsc::channel();
+        thread::spawn(move || {
+            stderr.lines().map_while(Result::ok).try_for_each(|it| sender.send(it))
+        });
+        Proxy { child, lines, log: String::new() }
+    }
+
+    fn start(command: &mut Command) -> Proxy {
+        let mut proxy = Proxy::spawn(command);
         proxy.wait_for("the proxy is ready");
         proxy
     }
 
     fn wait_for(&mut self, words: &str) {
         while !self.log.contains(words) {
-            assert!(self.stderr.read_line(&mut self.log).unwrap() > 0, "{}", self.log);
+            let line = self.lines.recv_timeout(PATIENCE.unwrap());
+            self.log += &(line.unwrap_or_else(|_| panic!("no `{words}` in {}", self.log)) + "\n");
         }
+    }
+
+    fn terminate(&self) {
+        kill_process(Pid::from_child(&self.child), Signal::TERM).unwrap();
     }
 
     /// Where the service whose line has these words listens.
@@ -55,6 +73,33 @@ impl Drop for Proxy {
 
 /// A hub at 10.0.0.1 that echoes on TCP and UDP port 7, and `client.conf` for it.
 fn start_hub(folder: &Folder) -> Proxy {
+    start_hub_with(folder, "")
+}
+
+/// The same, and the listener that its port 80 leads to.
+fn start_hub_and_server(folder: &Folder) -> (Proxy, TcpListener) {
+    let server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let options = format!("-v debug --expose 80={}", server.local_addr().unwrap());
+    (start_hub_with(folder, &options), server)
+}
+
+fn accept(server: &TcpListener) -> TcpStream {
+    SockRef::from(server).set_read_timeout(PATIENCE).unwrap();
+    let (stream, _) = server.accept().unwrap();
+    stream.set_read_timeout(PATIENCE).unwrap();
+    stream
+}
+
+fn reset(stream: TcpStream) {
+    SockRef::from(&stream).set_linger(Some(Duration::ZERO)).unwrap();
+}
+
+#[track_caller]
+fn assert_reset(stream: TcpStream) {
+    assert_eq!(io::read_to_string(stream).map_err(|it| it.kind()), Err(ErrorKind::ConnectionReset));
+}
+
+fn start_hub_with(folder: &Folder, options: &str) -> Proxy {
     let (tcp, udp) = (TcpListener::bind("127.0.0.1:0").unwrap(), udp_socket());
     let (tcp_address, udp_address) = (tcp.local_addr().unwrap(), udp.local_addr().unwrap());
     thread::spawn(move || {
@@ -81,7 +126,7 @@ fn start_hub(folder: &Folder) -> Proxy {
         folder.write(&format!("{name}.conf"), &format!("{interface}\n{peer}\n{line}\n"));
     }
     let line = format!("proxy -c hub.conf --expose 7={tcp_address} --expose 7={udp_address}/udp");
-    Proxy::start(&mut folder.command(&line))
+    Proxy::start(&mut folder.command(&format!("{line} {options}")))
 }
 
 fn udp_socket() -> UdpSocket {
@@ -234,7 +279,7 @@ fn all_that_cannot_be_run_is_named() {
         "proxy.conf:2: [SNI] is not supported",
         "proxy.conf:6: CertFile is not supported",
         "proxy.conf:7: TunnelDomains is not supported",
-        "proxy.conf:8: [http] has no key Pasword",
+        "proxy.conf:8: [http] has no key Pasword; it takes BindAddress, Username and Password",
         "proxy.conf:9: Password needs a Username",
         "proxy.conf:12: [TCPServerTunnel] needs Target",
     ] {
@@ -251,10 +296,142 @@ fn all_that_cannot_be_run_is_named() {
         folder.write("proxy.conf", text);
         folder.fail("proxy -c proxy.conf --http 0", 1, words);
     }
+    folder.write("proxy.conf", &(folder.read("client.conf") + "[Sock5]\nBindAddress = 0"));
+    folder.fail("proxy -c proxy.conf", 1, "proxy.conf:8: `Sock5` is not a section");
+    folder.fail("proxy -c client.conf --stdio 10.0.0.256:80", 2, "four numbers up to 255");
+    folder.fail("proxy -c client.conf --stdio 10.0.0.2:80", 1, "10.0.0.2 is our own address");
     folder.fail("proxy -c client.conf", 2, "give --socks5");
     folder.fail("proxy -c client.conf --forward 80", 2, "write it like");
     folder.fail("proxy -c client.conf --forward 80=wiki", 2, "the port is missing");
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let line = format!("proxy -c client.conf --http {}", taken.local_addr().unwrap());
     folder.fail(&line, 1, "cannot listen on 127.0.0.1");
+}
+
+const STDIO: &str = "proxy -c client.conf --stdio 10.0.0.1:80";
+const GET: &[u8] = b"GET http://10.0.0.1/ HTTP/1.0\r\n\r\n";
+
+#[test]
+fn standard_input_outlasts_the_servers_half() {
+    let folder = Folder::new();
+    let (_hub, server) = start_hub_and_server(&folder);
+    for is_one_socket in [false, true] {
+        let (output, their_output) = UnixStream::pair().unwrap();
+        let (mut input, their_input) = match is_one_socket {
+            true => (output.try_clone().unwrap(), their_output.try_clone().unwrap()),
+            false => UnixStream::pair().unwrap(),
+        };
+        let [their_input, their_output] = [their_input, their_output].map(OwnedFd::from);
+        let mut proxy = Proxy::spawn(folder.command(STDIO).stdin(their_input).stdout(their_output));
+        let mut stream = accept(&server);
+        stream.write_all(b"early").unwrap();
+        stream.shutdown(Shutdown::Write).unwrap();
+        output.set_read_timeout(PATIENCE).unwrap();
+        assert_eq!(io::read_to_string(output).unwrap(), "early");
+        input.write_all(b"late").unwrap();
+        input.shutdown(Shutdown::Write).unwrap();
+        assert_eq!(io::read_to_string(stream).unwrap(), "late");
+        assert!(proxy.child.wait().unwrap().success());
+    }
+}
+
+#[test]
+fn standard_io_that_is_cut_short_says_so() {
+    let folder = Folder::new();
+    let (mut hub, server) = start_hub_and_server(&folder);
+    let spawn =
+        |input: Stdio| Proxy::spawn(folder.command(STDIO).stdin(input).stdout(Stdio::null()));
+    let proxy = spawn(Stdio::piped());
+    let stream = accept(&server);
+    proxy.terminate();
+    assert_reset(stream);
+    hub.wait_for("ended: connection reset");
+
+    // The server has gone, and the input stays open.
+    let mut proxy = spawn(Stdio::piped());
+    let stream = accept(&server);
+    stream.shutdown(Shutdown::Write).unwrap();
+    reset(stream);
+    proxy.wait_for("10.0.0.1:80: connection reset");
+    assert_eq!(proxy.child.wait().unwrap().code(), Some(1));
+
+    // A socket that is closed with unread data fails the reads of its other end.
+    let (ours, mut theirs) = UnixStream::pair().unwrap();
+    theirs.write_all(b"unread").unwrap();
+    let mut proxy = spawn(OwnedFd::from(theirs).into());
+    let stream = accept(&server);
+    drop(ours);
+    if cfg!(target_os = "linux") {
+        assert_reset(stream);
+        assert_eq!(proxy.child.wait().unwrap().code(), Some(1));
+    }
+}
+
+#[test]
+fn a_stop_resets_what_is_unfinished() {
+    let folder = Folder::new();
+    let (_hub, server) = start_hub_and_server(&folder);
+    let proxy =
+        Proxy::start(&mut folder.command("proxy -c client.conf --http 0 --forward 0=10.0.0.9:80"));
+    // The hub does not answer for this address.
+    let connecting = proxy.connect("the forward");
+    let mut client = proxy.connect("HTTP");
+    client.write_all(GET).unwrap();
+    let mut stream = accept(&server);
+    stream.write_all(b"HTTP/1.0 200 OK\r\n\r\nhalf").unwrap();
+    client.read_exact(&mut [0]).unwrap();
+    proxy.terminate();
+    [client, stream, connecting].into_iter().for_each(assert_reset);
+}
+
+#[test]
+fn a_half_closed_connection_ends_with_its_client() {
+    let folder = Folder::new();
+    let (mut hub, server) = start_hub_and_server(&folder);
+    let line = "proxy -c client.conf -v debug --http 0 --forward 0=10.0.0.1:80";
+    let mut proxy = Proxy::start(&mut folder.command(line));
+    for (service, words) in [("the forward", "the connection with"), ("HTTP", "the request to")] {
+        let mut client = proxy.connect(service);
+        client.write_all(GET).unwrap();
+        client.shutdown(Shutdown::Write).unwrap();
+        let silent = accept(&server);
+        io::read_to_string(&silent).unwrap();
+        reset(client);
+        proxy.wait_for(&format!("{words} 10.0.0.1:80 ended"));
+        // For the hub, that reset comes from the tunnel after a FIN.
+        hub.wait_for("left after its last byte");
+        hub.log.clear();
+    }
+}
+
+#[test]
+fn a_clients_host_name_starts_no_line_in_the_log() {
+    let folder = Folder::new();
+    let _hub = start_hub(&folder);
+    let mut proxy = Proxy::start(&mut folder.command("proxy -c client.conf --socks5 0"));
+    ask(&mut proxy.connect("SOCKS5"), b"\x05\x01\0\x05\x01\0\x03\x08a\nforged\0\x07", 12);
+    proxy.wait_for("forged");
+    assert!(proxy.log.contains(r"cannot reach a\nforged:7"), "{}", proxy.log);
+}
+
+#[test]
+fn settings_that_will_disappoint_are_named_at_the_start() {
+    let folder = Folder::new();
+    let hub = start_hub(&folder);
+    assert!(!hub.log.contains("WARN"), "{}", hub.log);
+    let file = "WGConfig = client.conf\n[Socks5]\nBindAddress = 0\nUsername = ann\n";
+    folder.write("proxy.conf", &format!("{file}Password = $SECRET"));
+    let mut empty = Proxy::spawn(folder.command("proxy -c proxy.conf").env("SECRET", ""));
+    empty.wait_for("proxy.conf:5: Password names a variable that is unset, empty");
+    assert_eq!(empty.child.wait().unwrap().code(), Some(1));
+
+    folder.write("proxy.conf", file);
+    let line = "proxy -c proxy.conf --expose 80=1 --forward 0=10.1.0.1:80";
+    let log = Proxy::start(&mut folder.command(line)).log.clone();
+    for words in ["Username has no Password", "no PersistentKeepalive", "no peer has 10.1.0.1"] {
+        assert!(log.contains(words), "{log}");
+    }
+    folder.write("client.conf", &(folder.read("client.conf") + "PersistentKeepalive = 25"));
+    let proxy = Proxy::start(&mut folder.command("proxy -c client.conf --expose 80=1"));
+    assert!(!proxy.log.contains("WARN"), "{}", proxy.log);
 }

@@ -4,6 +4,8 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
 
+use crate::config::Escaped;
+
 /// A name or an IP address, and a port. Which side of the tunnel it is on depends on its use.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HostPort {
@@ -48,8 +50,12 @@ impl HostPort {
         (&self.host, self.port)
     }
 
-    /// Refuses port 0, which only a listener can ask for.
+    /// Refuses port 0, which only a listener can ask for, and a mistyped address.
     pub fn into_target(self) -> Result<HostPort, String> {
+        let is_numeric = self.host.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+        if is_numeric && self.ip().is_none() {
+            return Err("an IPv4 address is four numbers up to 255, like 10.0.0.1".to_owned());
+        }
         if self.port == 0 { Err("nothing listens on port 0".to_owned()) } else { Ok(self) }
     }
 }
@@ -75,8 +81,13 @@ impl From<SocketAddr> for HostPort {
 
 impl fmt::Display for HostPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let HostPort { host, port } = self;
-        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+        // A SOCKS5 client may put any bytes in a name.
+        let (host, port) = (Escaped(&self.host), self.port);
+        if self.host.contains(':') {
+            write!(f, "[{host}]:{port}")
+        } else {
+            write!(f, "{host}:{port}")
+        }
     }
 }
 

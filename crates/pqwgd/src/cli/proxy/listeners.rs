@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use scopeguard::ScopeGuard;
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::Semaphore;
@@ -53,6 +54,13 @@ impl Services {
 
     pub async fn start(&mut self, service: Service) -> io::Result<()> {
         let dialer = self.dialer.clone();
+        // Only a warning, since a reload may bring the peer.
+        if let Service::Forward { remote, .. } = &service
+            && remote.ip().is_some()
+            && let Err(error) = dialer.resolve(remote).await
+        {
+            tracing::warn!("a forward leads nowhere: {error}");
+        }
         match service {
             Service::Socks5 { local, credentials } => {
                 let listener = listen(&local, "SOCKS5", credentials.as_ref()).await?;
@@ -175,7 +183,9 @@ fn cannot_listen(local: &HostPort, error: io::Error) -> io::Error {
 }
 
 async fn forward(client: TcpStream, dialer: Dialer, remote: HostPort) -> io::Result<()> {
-    let server = dialer.connect(&remote).await.inspect_err(|_| relay::reset_on_drop(&client))?;
+    let unconnected = scopeguard::guard((), |()| relay::reset_on_drop(&client));
+    let server = dialer.connect(&remote).await?;
+    ScopeGuard::into_inner(unconnected);
     relay(&client, &server).await;
     Ok(())
 }
@@ -190,10 +200,10 @@ async fn expose(
         let (client, address) = listener.accept().await?;
         let local = local.clone();
         let work = async move {
-            let server = TcpStream::connect(local.on_host()).await.map_err(|error| {
-                client.abort();
-                cannot_reach(&local, error)
-            })?;
+            let unconnected = scopeguard::guard((), |()| client.abort());
+            let server = TcpStream::connect(local.on_host()).await;
+            let server = server.map_err(|error| cannot_reach(&local, error))?;
+            ScopeGuard::into_inner(unconnected);
             relay::prepare(&server);
             relay(&server, &client).await;
             Ok(())

@@ -31,7 +31,7 @@ use super::run::systemd;
 use super::{Outcome, wrong_usage};
 use crate::config::Interface;
 use crate::config::wireproxy::{ProxyFile, Source};
-use crate::{Error, Tunnel, sys};
+use crate::{Error, PeerStatus, Tunnel, sys};
 
 /// A peer that keeps sending must not keep us from stopping.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
@@ -86,6 +86,9 @@ async fn serve(
     }
     let (tunnel, sockets) = builder.start_with_sockets().await?;
     warn_of_unused(sockets.interface(), has_file);
+    if wanted.iter().any(|service| matches!(service, Service::Expose { .. })) {
+        warn_if_unreachable(&tunnel.status().await?.peers);
+    }
 
     // ssh ends its ProxyCommand with SIGHUP.
     let reloads = !wanted.iter().any(Service::is_stdio);
@@ -138,6 +141,17 @@ fn warn_of_unused(interface: &Interface, has_file: bool) {
     }
     if interface.key_updates && !has_file {
         tracing::warn!("KeyUpdates needs the tunnel in an ordinary file; name that with WGConfig");
+    }
+}
+
+/// A peer that we call learns where we are only from our packets, and a NAT soon forgets.
+fn warn_if_unreachable(peers: &[PeerStatus]) {
+    let is_called = |peer: &&PeerStatus| peer.endpoint.is_some() || peer.endpoint_name.is_some();
+    if peers.iter().filter(is_called).any(|peer| peer.persistent_keepalive.is_none()) {
+        tracing::warn!(
+            "a peer with an Endpoint has no PersistentKeepalive, so it may not reach the exposed \
+             ports; set `PersistentKeepalive = 25` under its [Peer]"
+        );
     }
 }
 

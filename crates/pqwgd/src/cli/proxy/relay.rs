@@ -5,11 +5,13 @@
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
 use std::net::Shutdown;
+use std::pin::pin;
 use std::task::ready;
 use std::time::Duration;
 
 use scopeguard::ScopeGuard;
 use socket2::{SockRef, TcpKeepalive};
+use tokio::io::Interest;
 use tokio::net::TcpStream as HostStream;
 
 use crate::sockets::TcpStream;
@@ -19,10 +21,43 @@ const KEEPALIVE: Duration = Duration::from_secs(60);
 /// Runs until both directions have ended. A reset on either side is passed on as one.
 pub async fn relay(host: &HostStream, tunnel: &TcpStream) {
     let both = scopeguard::guard((), |()| reset(host, tunnel));
-    // In this order, so that what came from the tunnel before a reset is passed on first.
-    match tokio::try_join!(biased; out_of_tunnel(tunnel, host), into_tunnel(host, tunnel)) {
-        Ok(_) => ScopeGuard::into_inner(both),
+    let outcome = tokio::select! {
+        biased;
+        carried = carry(host, tunnel) => carried,
+        error = failure(host) => Err(error),
+    };
+    match outcome {
+        Ok(()) => ScopeGuard::into_inner(both),
         Err(error) => tracing::debug!("the connection with {} ended: {error}", tunnel.peer_addr()),
+    }
+}
+
+/// Waits for a reset or a failed keepalive, which goes unseen while nothing reads or writes.
+pub async fn failure(host: &HostStream) -> io::Error {
+    let error = host.ready(Interest::ERROR).await.and_then(|_| host.take_error());
+    error.unwrap_or_else(Some).unwrap_or(ErrorKind::ConnectionReset.into())
+}
+
+async fn carry(host: &HostStream, tunnel: &TcpStream) -> io::Result<()> {
+    let mut inward = pin!(into_tunnel(host, tunnel));
+    let mut outward = pin!(out_of_tunnel(tunnel, host));
+    // In this order, so that what came from the tunnel before a reset is passed on first.
+    tokio::select! {
+        biased;
+        received = &mut outward => received?,
+        sent = &mut inward => {
+            sent?;
+            return outward.await;
+        }
+    }
+    tokio::select! {
+        biased;
+        sent = inward => sent,
+        error = tunnel.failure() => {
+            tracing::debug!("{} left after its last byte: {error}", tunnel.peer_addr());
+            // This fails only if bytes were lost. A needless reset would cut off a slow reader.
+            poll_fn(|cx| tunnel.poll_close(cx)).await
+        }
     }
 }
 

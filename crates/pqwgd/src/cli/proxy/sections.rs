@@ -26,7 +26,8 @@ impl Meaning {
             match meaning.read(&mut section) {
                 Ok(()) => meaning.errors.extend(section.entries.iter().map(|entry| {
                     let (key, name) = (&entry.key, section.name);
-                    entry.place.error(format_args!("[{name}] has no key {key}; remove it"))
+                    let known = keys_of(name);
+                    entry.place.error(format_args!("[{name}] has no key {key}; it takes {known}"))
                 })),
                 Err(error) => meaning.errors.push(error),
             }
@@ -105,6 +106,10 @@ impl Meaning {
         }
         let [user, password] = [&user, &password]
             .map(|entry| entry.as_ref().map_or(&[][..], |it| it.value.as_bytes()));
+        if !user.is_empty() && password.is_empty() {
+            let risk = "Username has no Password, so the name alone lets a client in";
+            self.warnings.push(section.place.warning(risk));
+        }
         match (user, password) {
             ([], []) => Ok(None),
             ([], _) => Err(section.place.error("Password needs a Username")),
@@ -112,6 +117,17 @@ impl Meaning {
                 section.place.error("Username and Password have at most 255 bytes each")
             }),
         }
+    }
+}
+
+fn keys_of(section: &str) -> &'static str {
+    match section {
+        "Socks5" | "http" => "BindAddress, Username and Password",
+        "TCPClientTunnel" => "BindAddress and Target",
+        "UDPProxyTunnel" => "BindAddress, Target and InactivityTimeout",
+        "TCPServerTunnel" => "ListenPort and Target",
+        "Resolve" => "ResolveStrategy",
+        _ => "Target",
     }
 }
 

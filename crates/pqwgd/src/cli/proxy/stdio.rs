@@ -1,46 +1,85 @@
 //! Standard input and output, joined to one connection.
 
-use std::io::{self, ErrorKind};
+use std::fs::File;
+use std::future::poll_fn;
+use std::io::{self, ErrorKind, Read};
 use std::pin::pin;
-use std::time::Duration;
 
-use tokio::io::{AsyncWriteExt, BufReader, copy_buf, split, stdin, stdout};
-use tokio::time::timeout;
+use rustix::net::{Shutdown, shutdown};
+use scopeguard::ScopeGuard;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, stdin, stdout};
 
 use super::address::HostPort;
 use super::dialer::Dialer;
+use crate::sockets::TcpStream;
 
 const BUFFER: usize = 128 << 10;
-/// How long the last input may take to arrive, once the other side has said all it will.
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Ends when the other side does, since only our exit tells a reader that the output is over.
+/// Runs until both directions have ended. Any other end, a signal's too, resets the connection.
 pub async fn join(dialer: Dialer, remote: HostPort) -> io::Result<()> {
-    let (reader, mut writer) = split(dialer.connect(&remote).await?);
-    let (mut reader, mut output) = (BufReader::with_capacity(BUFFER, reader), stdout());
-    let outcome = {
-        let mut input = BufReader::with_capacity(BUFFER, stdin());
-        let mut receive = pin!(copy_buf(&mut reader, &mut output));
-        let send = async {
-            copy_buf(&mut input, &mut writer).await?;
-            writer.shutdown().await
-        };
-        tokio::select! {
-            received = &mut receive => received,
-            sent = send => match sent {
-                // What the other side said before it left must still come out.
-                Err(error) => timeout(DRAIN_TIMEOUT, receive).await.unwrap_or(Err(error)),
-                Ok(()) => receive.await,
-            },
+    let server = dialer.connect(&remote).await?;
+    let unfinished = scopeguard::guard((), |()| server.abort());
+    let (mut receive, mut send) = (pin!(receive(&server)), pin!(send(&server)));
+    let outcome = tokio::select! {
+        received = &mut receive => match received {
+            Ok(()) => send.await,
+            // Our reader has had enough.
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(()),
+            Err(error) => Err(error),
+        },
+        sent = &mut send => {
+            if sent.is_err() {
+                server.abort();
+            }
+            // What has arrived must still come out.
+            match receive.await {
+                Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(()),
+                received => sent.and(received),
+            }
         }
     };
-    match outcome {
-        // Our reader has had enough.
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        Err(error) => Err(io::Error::new(error.kind(), format!("{remote}: {error}"))),
-        Ok(_) => {
-            let _ = timeout(DRAIN_TIMEOUT, writer.shutdown()).await;
-            Ok(())
+    outcome.map_err(|error| io::Error::new(error.kind(), format!("{remote}: {error}")))?;
+    ScopeGuard::into_inner(unfinished);
+    Ok(())
+}
+
+async fn receive(server: &TcpStream) -> io::Result<()> {
+    let (mut output, mut buffer) = (stdout(), vec![0; BUFFER]);
+    loop {
+        let read =
+            poll_fn(|cx| server.poll_read_with(cx, |mut it| Read::read(&mut it, &mut buffer)));
+        match read.await? {
+            0 => return close_output(),
+            count => output.write_all(&buffer[..count]).await?,
+        }
+        output.flush().await?;
+    }
+}
+
+async fn send(server: &TcpStream) -> io::Result<()> {
+    let (mut input, mut buffer) = (stdin(), vec![0; BUFFER]);
+    loop {
+        let count = tokio::select! {
+            biased;
+            count = input.read(&mut buffer) => count?,
+            error = server.failure() => return Err(error),
+        };
+        if count == 0 {
+            return poll_fn(|cx| server.poll_close(cx)).await;
+        }
+        let mut rest = &buffer[..count];
+        while !rest.is_empty() {
+            poll_fn(|cx| server.poll_write_with(cx, |room| Read::read(&mut rest, room))).await?;
         }
     }
+}
+
+/// Tells our reader that the output is over. The descriptor stays taken, so that no file gets it.
+fn close_output() -> io::Result<()> {
+    let (input, output) = (rustix::fs::fstat(io::stdin())?, rustix::fs::fstat(io::stdout())?);
+    // One socket may be both, and then the input keeps it open.
+    if (input.st_dev, input.st_ino) == (output.st_dev, output.st_ino) {
+        let _ = shutdown(io::stdout(), Shutdown::Write);
+    }
+    Ok(rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?)
 }

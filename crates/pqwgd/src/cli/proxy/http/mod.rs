@@ -10,6 +10,7 @@ mod tests;
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
+use scopeguard::ScopeGuard;
 use tokio::io::{
     AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader,
     copy, copy_buf, sink, split,
@@ -60,7 +61,12 @@ pub async fn serve(
         return Ok(());
     };
     server.write_all(&head).await?;
-    match exchange(&mut client, &mut server, &early, body).await {
+    // A body may end with its connection, so a stop of the proxy must reset both sides.
+    let mut both = scopeguard::guard((client, server), |both| relay::reset(&both.0, &both.1));
+    let (client, server) = &mut *both;
+    let outcome = exchange(client, server, &early, body).await;
+    let (client, server) = ScopeGuard::into_inner(both);
+    match outcome {
         Ok(()) => linger(client).await,
         Err(Failure::BeforeAnswer(error)) => refuse(client, Refusal::bad_gateway(&error)).await?,
         Err(Failure::Later(error)) => {
@@ -96,7 +102,7 @@ async fn exchange(
         copy_buf(&mut from_client, &mut sink()).await?;
         // The client has left, or has closed only its direction. The server may judge which.
         let _ = to_server.shutdown().await;
-        std::future::pending().await
+        Err(relay::failure(from_client.get_ref().get_ref().1.as_ref()).await)
     };
     let response = async {
         let mut rest = Zeroizing::new(Vec::new());
