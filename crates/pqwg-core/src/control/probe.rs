@@ -15,6 +15,9 @@ pub enum Probe {
 }
 
 impl Probe {
+    /// The padded length of either, unless it tests a length.
+    pub const SHORT_LEN: usize = 16;
+
     /// A whole transport packet, without padding.
     pub fn encode(self) -> Vec<u8> {
         let message = match self {

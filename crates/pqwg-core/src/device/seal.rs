@@ -242,7 +242,7 @@ impl LockedPeer<'_> {
     /// With a `length`, its datagram has exactly that, and tests the path's MTU.
     pub fn send_probe(&mut self, probe: Probe, length: Option<usize>) {
         let mut packet = probe.encode();
-        let padded = length.map_or(packet.len().next_multiple_of(16), |it| it - TRANSPORT_OVERHEAD);
+        let padded = length.map_or(Probe::SHORT_LEN, |it| it - TRANSPORT_OVERHEAD);
         packet.resize(padded, 0);
         let run = [Staged::new(padded, 0, self.out, |slot| slot.copy_from_slice(&packet))];
         let Some(permit) = self.permit_without_data(&run) else { return };

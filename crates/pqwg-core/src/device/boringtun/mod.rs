@@ -26,6 +26,7 @@ use self::members::Membership;
 use self::pending::Pending;
 pub use self::router::Router;
 use super::{Device, Staged};
+use crate::control::probe::Probe;
 use crate::handshake::Role;
 use crate::limits::EARLY_RETRIES;
 use crate::peer::{Next, Peer};
@@ -443,7 +444,10 @@ impl Tunn {
 
     fn take_pending(&mut self, room: usize, now: Now) -> Option<Vec<u8>> {
         let datagram = self.pending.pop(room, now.monotonic)?;
-        if let Some(Datagram::Transport { .. }) = Datagram::parse(&datagram) {
+        // An echo of the peer's probe is too short for an IP packet, and is not the caller's data.
+        if let Some(Datagram::Transport { .. }) = Datagram::parse(&datagram)
+            && datagram.len() != TRANSPORT_OVERHEAD + Probe::SHORT_LEN
+        {
             self.tx_bytes += datagram.len() - TRANSPORT_OVERHEAD;
         }
         Some(datagram)
