@@ -111,6 +111,24 @@ fn a_dead_address_that_the_hub_roamed_to_gives_way_in_a_plain_file() {
 
 #[test]
 #[ignore = "needs root"]
+fn an_edited_endpoint_that_does_not_answer_is_named_and_traffic_goes_on() {
+    let site = TwoHubs::new(SUITE);
+    let _hub = site.hubs[0].start_pqwgd("wg0", site.hub_conf());
+    let alice = site.alice.start_pqwgd("wg0", site.alice_conf("192.0.2.1:51820"));
+    let _pings = site.alice.spawn("ping -i 0.2 -c 900 10.8.0.1");
+    site.alice.wait_for_ping("10.8.0.1");
+    site.alice.write_conf("wg0", site.alice_conf("192.0.2.2:51820, 192.0.2.2:51821"));
+    site.alice.run("pqwgd reload wg0");
+    alice.wait_for_log("the new Endpoint does not answer, so traffic stays on");
+    site.alice.wait_for_ping("10.8.0.1");
+
+    let _second = site.hubs[1].start_pqwgd("wg0", site.hub_conf());
+    wait_for_path(&site, "udp", "192.0.2.2:51820");
+    site.alice.wait_for_ping("10.8.0.1");
+}
+
+#[test]
+#[ignore = "needs root"]
 fn a_source_port_that_gets_no_answer_is_replaced_unless_it_is_named() {
     let site = TwoHubs::new(SUITE);
     let _hub = site.hubs[0].start_pqwgd("wg0", site.hub_conf());

@@ -45,6 +45,28 @@ fn every_suite_connects_in_either_version_and_again_after_a_restart() {
 }
 
 #[test]
+#[ignore = "needs root"]
+fn a_client_dials_a_stopped_hub_more_often_than_it_makes_handshakes() {
+    let pair = Pair::new(Suite::default().name());
+    let hub = start_hub(&pair);
+    let conf = pair.b_conf().set("Endpoint", format!("tcp://{HUB}"));
+    let _client = pair.b.start_pqwgd("wg0", conf);
+    pair.b.wait_for_ping("10.0.0.1");
+    let dials = || {
+        let counters = pair.b.run("nstat -asz TcpActiveOpens");
+        let words = counters.split_whitespace().skip_while(|&word| word != "TcpActiveOpens");
+        words.skip(1).map(|count| count.parse::<usize>().unwrap()).next().unwrap()
+    };
+    let before = dials();
+    hub.kill();
+    // All the retries of a handshake are fewer.
+    wait_until("it has dialled 25 times", || dials() >= before + 25);
+    let _hub = start_hub(&pair);
+    pair.a.wait_for_ping("10.0.0.2");
+    assert_eq!(connections(&pair.a), 1);
+}
+
+#[test]
 #[ignore = "needs root, udptunnel and wireguard-go"]
 fn stock_peers_come_through_udptunnel_in_either_role() {
     let (bridge, [ours, relay, stock]) =

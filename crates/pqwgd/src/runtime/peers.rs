@@ -77,6 +77,7 @@ impl Runtime {
         self.settle_connects(peer, || Ok(()));
         self.note_keys_in_use(peer);
         self.follow_tcp_path(peer);
+        self.tcp.note_connected(peer);
         self.trust_source_port(peer);
         let Some(metadata) = self.control.metadata_mut(peer) else { return };
         let before = mem::replace(&mut metadata.endpoint_state, EndpointState::Confirmed);

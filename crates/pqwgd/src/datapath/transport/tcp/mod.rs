@@ -112,6 +112,15 @@ impl TcpConnections {
         registered.inspect_err(|_| self.close(path))
     }
 
+    /// Asks for a socket for `path`, as a datagram would, unless it has a connection.
+    pub fn want(&self, path: Path) {
+        self.connection_for(path);
+    }
+
+    pub fn is_established(&self, path: Path) -> bool {
+        self.find(path).is_some_and(|it| it.socket.get().is_some_and(|it| it.peer_addr().is_ok()))
+    }
+
     /// Lifts the limit on what is read from this connection.
     pub fn trust(&self, path: Path) {
         if let Some(connection) = self.find(path).filter(|it| !it.is_trusted.swap(true, Relaxed)) {

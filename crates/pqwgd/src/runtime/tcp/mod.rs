@@ -3,6 +3,8 @@
 //! A connection stays for as long as it is the path to a peer, so each peer holds at most one. Any
 //! other is *unclaimed*: it gets a few seconds, and makes room for a newer one.
 
+mod redial;
+
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
@@ -16,14 +18,13 @@ use socket2::Socket;
 use super::{Options, Runtime, Throttle};
 use crate::datapath::{TcpChange, TcpConnections};
 use crate::sys::{clock, tcp};
+use redial::Redials;
 
 const UNCLAIMED_FOR: Duration = Duration::from_secs(10);
 const MAX_UNCLAIMED: usize = 512;
 const ACCEPTS_AT_A_TIME: usize = 64;
 /// Between dials, and after the system has refused to accept.
 const PAUSE: Duration = Duration::from_millis(100);
-/// Between the handshakes that replace one path's broken connections.
-const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Tcp {
@@ -37,8 +38,7 @@ pub(super) struct Tcp {
     claims: HashMap<Path, Vec<Fingerprint>>,
     wanted: Vec<Path>,
     dials: Throttle,
-    /// The paths that were replaced lately, each with the end of its pause.
-    reconnected: VecDeque<(Path, Duration)>,
+    redials: Redials,
 }
 
 /// The oldest first, each with its end.
@@ -53,12 +53,17 @@ impl Tcp {
     pub fn due(&self, now: Duration) -> Option<Duration> {
         let accept = Some(self.accept_from).filter(|&from| from > now);
         let expiry = self.unclaimed.0.front().map(|&(_, end)| end);
-        [accept, expiry, self.dials.due()].into_iter().flatten().min()
+        [accept, expiry, self.dials.due(), self.redials.due()].into_iter().flatten().min()
     }
 
     /// Their sockets keep the mark that they were made with.
     pub fn follow_mark(&self) {
         self.connections.iter().for_each(|it| it.break_all("the tunnel has another mark"));
+    }
+
+    /// A handshake with `peer` has succeeded.
+    pub fn note_connected(&mut self, peer: Fingerprint) {
+        self.paths.get(&peer).inspect(|&&path| self.redials.note_working(path));
     }
 
     fn accept(&mut self, connections: &TcpConnections, options: &Options, now: Duration) {
@@ -168,6 +173,7 @@ impl Runtime {
 
     pub(super) fn serve_tcp(&mut self, now: Duration) {
         let Some(connections) = self.tcp.connections.clone() else { return };
+        self.redial(&connections, now);
         while let Some(change) = connections.next_change() {
             match change {
                 TcpChange::Wanted(path) => {
@@ -207,20 +213,11 @@ impl Runtime {
         }
     }
 
-    /// The peer can't call back by a connection that we dialled, and may have restarted.
     fn on_broken(&mut self, path: Path, error: &io::Error, now: Duration) {
         tracing::debug!("the connection with {path} has ended: {error}");
         self.tcp.unclaimed.remove(path);
-        self.tcp.reconnected.retain(|&(_, until)| now < until);
-        if path.local.is_some() || self.tcp.reconnected.iter().any(|&(other, _)| other == path) {
-            return;
-        }
-        for &peer in self.tcp.claims.get(&path).into_iter().flatten() {
-            let status = self.device.peer(peer, clock::now());
-            if status.is_some_and(|status| status.connected && status.failure.is_none()) {
-                self.tcp.reconnected.push_back((path, now + RECONNECT_PAUSE));
-                self.drive(|device, now, out| device.connect(peer, now, out));
-            }
+        if path.local.is_none() {
+            self.replace_connection(path, now);
         }
     }
 }
