@@ -1,6 +1,8 @@
 //! Errors and warnings: where, why, and how to fix it. Never a secret.
 
+use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::{fmt, io};
 
 use rustix::process::geteuid;
@@ -9,23 +11,30 @@ use super::Escaped;
 
 /// Why a configuration was refused.
 ///
-/// It displays as `FILE:LINE: cause; fix`, and never shows a key.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{}{}", Escaped(self.location()), Escaped(.message))]
+/// It displays as `FILE:LINE: cause; fix`, and never shows a key. If a file could not be read or
+/// written, its [`source`](std::error::Error::source) is the system's [`io::Error`].
+#[derive(Clone, Debug, derive_more::Display)]
+#[display("{}{}", Escaped(self.location()), Escaped(message))]
 pub struct Error {
     file: Option<PathBuf>,
     line: Option<usize>,
     message: String,
+    /// It is only ever read, so a panic can't leave it half changed.
+    cause: Option<Arc<AssertUnwindSafe<io::Error>>>,
 }
 
 impl Error {
     pub(crate) fn new(message: impl Into<String>) -> Self {
-        Self { file: None, line: None, message: without_keys(&message.into()) }
+        Self { file: None, line: None, message: without_keys(&message.into()), cause: None }
+    }
+
+    pub(super) fn caused_by(self, cause: io::Error) -> Self {
+        Self { cause: Some(Arc::new(AssertUnwindSafe(cause))), ..self }
     }
 
     /// Says which setting or file the cause is about.
     pub(super) fn about(self, subject: impl fmt::Display) -> Self {
-        Self::new(format!("{subject}: {}", self.message))
+        Self { cause: self.cause, ..Self::new(format!("{subject}: {}", self.message)) }
     }
 
     /// Places an error that has no place yet.
@@ -65,6 +74,21 @@ impl Error {
         }
     }
 }
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&self.cause.as_deref()?.0)
+    }
+}
+
+/// The message tells the cause too.
+impl PartialEq for Error {
+    fn eq(&self, other: &Error) -> bool {
+        (&self.file, self.line, &self.message) == (&other.file, other.line, &other.message)
+    }
+}
+
+impl Eq for Error {}
 
 /// Something doubtful in a configuration that was accepted. It displays like an [`Error`].
 #[derive(Clone, Debug, derive_more::Display, PartialEq, Eq)]
@@ -116,11 +140,12 @@ pub(super) const DENIED_TO_ROOT: &str = "permission denied, even to root; make r
     the file and its folder, or grant the capability CAP_DAC_OVERRIDE";
 
 pub(super) fn unreadable(error: io::Error) -> Error {
-    Error::new(match error.kind() {
+    let message = match error.kind() {
         io::ErrorKind::NotFound => "no such file; check the path",
         io::ErrorKind::PermissionDenied if geteuid().is_root() => DENIED_TO_ROOT,
         io::ErrorKind::PermissionDenied => "permission denied; run as root or as the file's owner",
         io::ErrorKind::IsADirectory => "it is a folder, not a file",
-        _ => return Error::new(format!("it cannot be read: {error}")),
-    })
+        _ => &format!("it cannot be read: {error}"),
+    };
+    Error::new(message).caused_by(error)
 }

@@ -14,8 +14,9 @@ impl Config {
     /// replaces what is at `path` in one step, a symbolic link too. A failure leaves that as it was.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let (path, text) = (path.as_ref(), self.expose_text()?);
-        file::replace_among_others(path, text.as_bytes())
-            .map_err(|error| Error::new(format!("it cannot be written: {error}")).in_file(path))
+        file::replace_among_others(path, text.as_bytes()).map_err(|error| {
+            Error::new(format!("it cannot be written: {error}")).caused_by(error).in_file(path)
+        })
     }
 
     /// The text of a file, secrets included, which is wiped when dropped. [`Config::parse`] gives

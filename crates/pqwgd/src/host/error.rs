@@ -9,7 +9,11 @@ use pqwg_core::Prefix;
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
     #[error("cannot {step}: {cause}")]
-    Failed { step: String, cause: io::Error },
+    Failed {
+        step: String,
+        #[source]
+        cause: io::Error,
+    },
     #[error("permission denied: setting up {name} needs {needed}")]
     NoPermission { name: String, needed: &'static str },
     #[error("{0} is already running")]

@@ -9,8 +9,8 @@ use super::Binding;
 use crate::Error;
 use crate::datapath::{UdpSockets, means_no_ipv6};
 use crate::sys::socket::SocketFactory;
-use crate::sys::tcp;
 use crate::sys::udp::{self, Uplinks};
+use crate::sys::{explain, tcp};
 
 /// It holds the same sockets as the tunnel, so a new mark reaches that too.
 #[derive(Default)]
@@ -83,8 +83,7 @@ impl Sockets {
                 Ok(listener) => listeners.push(self.on_uplink(listener, ip.is_ipv6())?),
                 Err(error) if ip.is_ipv6() && !factory.has_chosen() && means_no_ipv6(&error) => {}
                 Err(error) => {
-                    let text = format!("cannot listen on TCP port {port}: {error}");
-                    return Err(io::Error::new(error.kind(), text));
+                    return Err(explain(error, format!("cannot listen on TCP port {port}")));
                 }
             }
         }

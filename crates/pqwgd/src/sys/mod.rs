@@ -10,6 +10,9 @@ pub mod checksum;
 
 pub mod clock;
 
+mod explain;
+pub use explain::explain;
+
 pub mod file;
 
 #[cfg(target_os = "linux")]

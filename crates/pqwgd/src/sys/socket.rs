@@ -7,6 +7,8 @@ use std::sync::Arc;
 
 use socket2::{Domain, Socket, Type};
 
+use super::explain;
+
 pub type SocketHook = Arc<dyn Fn(BorrowedFd<'_>) -> io::Result<()> + Send + Sync>;
 
 /// By default, sockets take every address of the host, and nobody sees them.
@@ -57,8 +59,6 @@ impl SocketFactory {
     pub fn show(&self, socket: &Socket) -> io::Result<()> {
         let Some(hook) = &self.hook else { return Ok(()) };
         // Without its number, lest a refusal pass for a host that lacks IPv6.
-        hook(socket.as_fd()).map_err(|error| {
-            io::Error::new(error.kind(), format!("the socket hook failed: {error}"))
-        })
+        hook(socket.as_fd()).map_err(|error| explain(error, "the socket hook failed"))
     }
 }

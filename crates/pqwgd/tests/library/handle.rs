@@ -9,6 +9,7 @@ use std::task::{Context, Waker};
 
 use futures_core::Stream;
 use pqwgd::{Ending, Error, Event, Tunnel, config};
+use rustix::io::Errno;
 
 use crate::node::{Identity, connected, plain_hub, soon, until};
 
@@ -74,8 +75,22 @@ async fn an_error_gives_its_cause() {
     let error = Tunnel::builder("test", config).start_in_process().await.unwrap_err();
     let cause = error.source().and_then(|it| it.downcast_ref::<io::Error>());
     assert_eq!(cause.map(io::Error::kind), Some(io::ErrorKind::AddrInUse));
+    assert_eq!(root_errno(&error), Some(Errno::ADDRINUSE));
+
+    let builder = Identity::new(1).builder([]).socket_hook(|_| Err(Errno::PERM.into()));
+    assert_eq!(root_errno(&builder.start_in_process().await.unwrap_err()), Some(Errno::PERM));
+    let error = Identity::new(1).config([]).save("/nonexistent/wg0.conf").unwrap_err();
+    assert_eq!(root_errno(&error), Some(Errno::NOENT));
 
     let error = Tunnel::from_file("/nonexistent/wg0.conf").start_in_process().await.unwrap_err();
     assert!(error.source().is_some_and(|it| it.is::<config::Error>()));
+    assert_eq!(root_errno(&error), Some(Errno::NOENT));
     assert!(Error::Stopped.source().is_none());
+}
+
+fn root_errno(error: &(dyn std::error::Error + 'static)) -> Option<Errno> {
+    match error.source() {
+        Some(cause) => root_errno(cause),
+        None => Errno::from_io_error(error.downcast_ref()?),
+    }
 }

@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use super::address::HostPort;
 use crate::sockets::{Sockets, TcpStream};
+use crate::sys::explain;
 
 #[derive(Clone)]
 pub struct Dialer {
@@ -45,5 +46,5 @@ impl Dialer {
 }
 
 pub fn cannot_reach(target: &HostPort, error: io::Error) -> io::Error {
-    io::Error::new(error.kind(), format!("cannot reach {target}: {error}"))
+    explain(error, format!("cannot reach {target}"))
 }

@@ -18,6 +18,7 @@ use super::relay::{self, relay};
 use super::service::{Protocol, Service};
 use super::{http, socks5, stdio, udp};
 use crate::sockets::{self, MAX_CONNECTIONS};
+use crate::sys::explain;
 
 /// Fewer than the tunnel can hold, which leaves room for those that are closing.
 pub const MAX_CLIENTS: usize = MAX_CONNECTIONS - 96;
@@ -179,7 +180,7 @@ fn announce(what: &str, address: SocketAddr, credentials: Option<&Credentials>) 
 }
 
 fn cannot_listen(local: &HostPort, error: io::Error) -> io::Error {
-    io::Error::new(error.kind(), format!("cannot listen on {local}: {error}"))
+    explain(error, format!("cannot listen on {local}"))
 }
 
 async fn forward(client: TcpStream, dialer: Dialer, remote: HostPort) -> io::Result<()> {

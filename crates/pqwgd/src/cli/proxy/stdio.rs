@@ -12,6 +12,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, stdin, stdout};
 use super::address::HostPort;
 use super::dialer::Dialer;
 use crate::sockets::TcpStream;
+use crate::sys::explain;
 
 const BUFFER: usize = 128 << 10;
 
@@ -38,7 +39,7 @@ pub async fn join(dialer: Dialer, remote: HostPort) -> io::Result<()> {
             }
         }
     };
-    outcome.map_err(|error| io::Error::new(error.kind(), format!("{remote}: {error}")))?;
+    outcome.map_err(|error| explain(error, remote))?;
     ScopeGuard::into_inner(unfinished);
     Ok(())
 }

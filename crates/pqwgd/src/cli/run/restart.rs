@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs, io};
 
+use crate::sys::explain;
 use crate::sys::process::own_program;
 
 /// How we were started. An upgrade may replace the binary, the folder, or a link that leads to
@@ -24,7 +25,7 @@ impl Invocation {
         // Only relative arguments need it.
         let _ = self.folder.map(env::set_current_dir);
         let error = Command::new(&self.program).args(env::args_os().skip(1)).exec();
-        io::Error::new(error.kind(), format!("cannot run {}: {error}", self.program.display()))
+        explain(error, format!("cannot run {}", self.program.display()))
     }
 }
 

@@ -19,9 +19,9 @@ use rustix::io::Errno;
 use socket2::{Socket, Type};
 
 use super::{MAX_RECEIVED, MAX_SOURCES, Received, SendFeedback, SocketDrops, Transport};
-use crate::sys::clock;
 use crate::sys::socket::SocketFactory;
 use crate::sys::udp::{self, Outgoing, Uplinks};
+use crate::sys::{clock, explain};
 use backlog::Backlogs;
 use send::{Message, SendCalls, Sender};
 
@@ -293,8 +293,4 @@ impl Family {
 pub fn means_no_ipv6(error: &io::Error) -> bool {
     let absent = [Errno::AFNOSUPPORT, Errno::PROTONOSUPPORT, Errno::ADDRNOTAVAIL];
     Errno::from_io_error(error).is_some_and(|errno| absent.contains(&errno))
-}
-
-fn explain(error: io::Error, what: std::fmt::Arguments) -> io::Error {
-    io::Error::new(error.kind(), format!("{what}: {error}"))
 }
