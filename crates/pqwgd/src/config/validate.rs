@@ -54,9 +54,13 @@ fn peer_or_ourselves(peer: &Peer, interface: &Interface) -> Result<(), Error> {
     section(peer).map_err(|error| about_peer(error, peer.key.fingerprint()))
 }
 
-/// Names the peer by as much of its fingerprint as tells it from others.
 pub(crate) fn about_peer(error: Error, peer: Fingerprint) -> Error {
-    error.about(format_args!("peer {}…", &peer.to_string()[..8]))
+    error.about(short_name(peer))
+}
+
+/// Names the peer by as much of its fingerprint as tells it from others.
+pub(crate) fn short_name(peer: Fingerprint) -> String {
+    format!("peer {}…", &peer.to_string()[..8])
 }
 
 /// Checks the number of peers, and of the allowed prefixes that they have together.
@@ -83,13 +87,13 @@ pub(super) fn private_key_used_as_public<'a>(
 }
 
 /// Each key with which somebody may call as `peer`.
-pub(super) fn names_of(peer: &Peer) -> impl Iterator<Item = Fingerprint> {
+pub(crate) fn names_of(peer: &Peer) -> impl Iterator<Item = Fingerprint> {
     let guest = peer.invitation.as_ref().map(|it| it.token.guest_key().fingerprint());
     peer.public_keys().map(PeerKey::fingerprint).chain(guest)
 }
 
 /// The indexes of the first two peers that have one key.
-pub(super) fn repeated_peer(peers: &[Peer]) -> Option<(usize, usize)> {
+pub(crate) fn repeated_peer(peers: &[Peer]) -> Option<(usize, usize)> {
     let mut seen = HashMap::with_capacity(peers.len());
     let mut keys = peers
         .iter()

@@ -70,6 +70,7 @@ impl Control {
         }
         let named = each_once(peers.iter().map(|it| it.key.fingerprint()).chain(removed.clone()))?;
         self.check_added(&peers, &added, &named)?;
+        self.check_keys(&peers, &named)?;
         drop_repeated_prefixes(&mut peers);
 
         plan.set = peers.iter().map(|peer| self.update_to(peer)).collect();
@@ -117,6 +118,31 @@ impl Control {
             }
         }
         Ok(())
+    }
+
+    /// As in a file, no two peers share a key, be it a next one or a guest's. The `named` peers
+    /// give up those that they have now.
+    fn check_keys(
+        &self,
+        peers: &[Peer],
+        named: &HashSet<Fingerprint>,
+    ) -> Result<(), config::Error> {
+        let holders = |key| self.overlay.holders(key).chain(self.configured.holders(key));
+        let with_running = peers.iter().find_map(|peer| {
+            let other =
+                validate::names_of(peer).flat_map(holders).find(|it| !named.contains(it))?;
+            Some((other, peer))
+        });
+        let with_another = || {
+            let (first, second) = validate::repeated_peer(peers)?;
+            Some((peers[first].key.fingerprint(), &peers[second]))
+        };
+        let Some((other, peer)) = with_running.or_else(with_another) else { return Ok(()) };
+        let error = config::Error::new(format!(
+            "it shares a key with {}; a key, a next key or a token can belong to only one peer",
+            validate::short_name(other)
+        ));
+        Err(validate::about_peer(error, peer.key.fingerprint()))
     }
 
     fn host_change(&self, change: &TableChange) -> HostChange {

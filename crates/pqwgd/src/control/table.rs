@@ -10,6 +10,8 @@ use crate::config::{self, Peer, validate};
 pub(super) struct PeerTable {
     peers: HashMap<Fingerprint, Peer>,
     owners: HashMap<Prefix, Fingerprint>,
+    /// The peer that each next key and each guest's key belongs to.
+    other_keys: HashMap<Fingerprint, Fingerprint>,
 }
 
 /// It names a peer once at most, and whoever loses a prefix is named too.
@@ -32,6 +34,11 @@ impl PeerTable {
 
     pub fn owner(&self, prefix: Prefix) -> Option<Fingerprint> {
         self.owners.get(&prefix).copied()
+    }
+
+    /// The peers as which somebody may call with `key`.
+    pub fn holders(&self, key: Fingerprint) -> impl Iterator<Item = Fingerprint> {
+        self.get(key).map(|_| key).into_iter().chain(self.other_keys.get(&key).copied())
     }
 
     pub fn fingerprints(&self) -> impl Iterator<Item = Fingerprint> {
@@ -76,14 +83,20 @@ impl PeerTable {
             for prefix in &old.allowed_ips {
                 self.owners.remove(prefix);
             }
+            other_keys(&old).for_each(|key| _ = self.other_keys.remove(&key));
         }
         self.peers.reserve(change.set.len());
         for peer in change.set {
             let fingerprint = peer.key.fingerprint();
             self.owners.extend(peer.allowed_ips.iter().map(|&prefix| (prefix, fingerprint)));
+            self.other_keys.extend(other_keys(&peer).map(|key| (key, fingerprint)));
             self.peers.insert(fingerprint, peer);
         }
     }
+}
+
+fn other_keys(peer: &Peer) -> impl Iterator<Item = Fingerprint> {
+    validate::names_of(peer).filter(|&key| key != peer.key.fingerprint())
 }
 
 /// Leaves each prefix with the last peer that lists it, as WireGuard does.

@@ -7,7 +7,7 @@ use pqwg_core::{Counters, Fingerprint, PresharedKey, PrivateKey, Suite};
 
 use super::Runtime;
 use super::events::reason_for;
-use crate::config::Peer;
+use crate::config::{Config, Peer};
 use crate::control::{Logged, Metadata, endpoint_text};
 use crate::datapath::SocketDrops;
 use crate::sys::clock;
@@ -41,6 +41,14 @@ impl Runtime {
         let peers = self.control.peers_from(0).filter_map(|(peer, it)| self.describe(peer, it));
         let mtu = self.options.privileged.link_state().map(|link| link.mtu);
         Status { peers: peers.collect(), ..self.interface_status(mtu) }
+    }
+
+    pub fn config(&self) -> Config {
+        let mut config = Config::default();
+        config.interface = self.control.interface().clone();
+        config.interface.private_keys = self.control.private_keys();
+        config.peers = self.control.peers().cloned().collect();
+        config
     }
 
     pub fn peer_status(&self, peer: Fingerprint) -> Option<PeerStatus> {

@@ -138,6 +138,13 @@ impl Tunnel {
         self.handle.query(move |runtime| runtime.peer_for(address)).await
     }
 
+    /// The configuration as it runs, secrets included, to [save](Config::save) or to edit for
+    /// [`reconfigure`](Self::reconfigure). It has every change so far, `wg`'s too, but not the
+    /// addresses that peers have roamed to.
+    pub async fn config(&self) -> Result<Config, Error> {
+        self.handle.query(Runtime::config).await
+    }
+
     /// The events from now on. To miss nothing, call this first and [`status`](Self::status) after.
     pub fn events(&self) -> Events {
         Events::new(self.shared.started.events.resubscribe())

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use pqwgd::config::Peer;
-use pqwgd::{Error, Fingerprint, PeerChanges, Prefix};
+use pqwgd::{Error, Fingerprint, PeerChanges, Prefix, Tunnel};
 
 use crate::node::{Identity, Node, connected, plain_hub};
 
@@ -79,6 +79,49 @@ async fn an_add_takes_neither_a_key_nor_a_prefix_from_another_peer() {
     hub.tunnel.add_peer(with_prefixes(&Identity::new(4), &["10.0.0.0/24"])).await.unwrap();
     hub.tunnel.set_peer(greedy).await.unwrap();
     assert_eq!(hub.view_of(&client.id).await.allowed_ips, []);
+}
+
+#[tokio::test]
+async fn no_two_peers_share_a_key_or_a_next_key() {
+    let (hub, client) = connected(plain_hub).await;
+    let [next, new, other] = [3, 4, 5].map(Identity::new);
+    let moving = |id: &Identity, next: &Identity| {
+        let mut peer = id.peer();
+        peer.next_key = Some(next.key.public_key().into());
+        peer
+    };
+    hub.tunnel.set_peer(moving(&client.id, &next)).await.unwrap();
+
+    let changes = PeerChanges::new;
+    for changes in [
+        changes().add_peer(next.peer()),
+        changes().set_peer(moving(&new, &next)),
+        changes().add_peer(moving(&new, &client.id)),
+        changes().add_peer(moving(&new, &other)).add_peer(other.peer()),
+    ] {
+        let error = hub.tunnel.change_peers(changes).await.unwrap_err().to_string();
+        assert!(error.contains("it shares a key with peer"), "{error}");
+    }
+    let handed_on = changes().add_peer(moving(&new, &next)).set_peer(client.id.peer());
+    hub.tunnel.change_peers(handed_on).await.unwrap();
+    hub.tunnel.remove_peer(new.fingerprint()).await.unwrap();
+    hub.tunnel.add_peer(next.peer()).await.unwrap();
+}
+
+#[tokio::test]
+async fn the_running_configuration_starts_the_same_tunnel_again() {
+    let (hub, client) = connected(plain_hub).await;
+    let new = Identity::new(3);
+    hub.tunnel.set_peer(with_prefixes(&new, &["10.0.0.3/32", "10.0.0.2/32"])).await.unwrap();
+    let config = hub.tunnel.config().await.unwrap();
+    assert_eq!(config.peers[0], with_prefixes(&client.id, &[]));
+
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("hub.conf");
+    config.save(&path).unwrap();
+    let again = hub.id.start(Tunnel::from_file(path)).await;
+    assert_eq!(table(&again).await, table(&hub).await);
+    new.dial(&again).await.reaches(&again).await;
 }
 
 #[tokio::test]
