@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
@@ -341,10 +342,11 @@ fn standard_io_that_is_cut_short_says_so() {
     let (mut hub, server) = start_hub_and_server(&folder);
     let spawn =
         |input: Stdio| Proxy::spawn(folder.command(STDIO).stdin(input).stdout(Stdio::null()));
-    let proxy = spawn(Stdio::piped());
+    let mut proxy = spawn(Stdio::piped());
     let stream = accept(&server);
     proxy.terminate();
     assert_reset(stream);
+    assert_eq!(proxy.child.wait().unwrap().signal(), Some(Signal::TERM.as_raw()));
     hub.wait_for("ended: connection reset");
 
     // The server has gone, and the input stays open.
@@ -402,6 +404,66 @@ fn a_half_closed_connection_ends_with_its_client() {
         hub.wait_for("left after its last byte");
         hub.log.clear();
     }
+}
+
+#[test]
+fn a_client_that_leaves_in_a_blocked_upload_gives_up_its_place() {
+    let folder = Folder::new();
+    let (_hub, server) = start_hub_and_server(&folder);
+    let mut proxy = Proxy::start(&mut folder.command("proxy -c client.conf -v debug --http 0"));
+    for answer in ["", "HTTP/1.1 200 OK\r\n\r\n"] {
+        let mut client = proxy.connect("HTTP");
+        client
+            .write_all(b"PUT http://10.0.0.1/ HTTP/1.1\r\nContent-Length: 9000000000\r\n\r\n")
+            .unwrap();
+        let mut deaf = accept(&server);
+        deaf.write_all(answer.as_bytes()).unwrap();
+        client.set_write_timeout(Some(Duration::from_secs(1))).unwrap();
+        while client.write(&[0; 1 << 16]).is_ok() {}
+        reset(client);
+        proxy.wait_for("the request to 10.0.0.1:80 ended");
+        proxy.log = proxy.log.replace("ended", "");
+    }
+}
+
+#[test]
+fn datagrams_wait_for_their_own_name_and_for_no_other() {
+    let folder = Folder::new();
+    let dns = udp_socket();
+    let _hub = start_hub_with(&folder, &format!("--expose 53={}/udp", dns.local_addr().unwrap()));
+    folder.write("client.conf", &(folder.read("client.conf") + "[Interface]\nDNS = 10.0.0.1"));
+    let line = "proxy -c client.conf --socks5 0 --forward 0=echo.test:7/udp";
+    let mut proxy = Proxy::start(&mut folder.command(line));
+    let mut association = proxy.connect("SOCKS5");
+    let reply = ask(&mut association, &[5, 1, 0, 5, 3, 0, 1, 0, 0, 0, 0, 0, 0], 12);
+    let relay = SocketAddr::from(([127, 0, 0, 1], u16::from_be_bytes([reply[10], reply[11]])));
+    let by_name = |number| [b"\0\0\0\x03\x09echo.test\0\x07", &[number][..]].concat();
+    let by_address = |number| vec![0, 0, 0, 1, 10, 0, 0, 1, 0, 7, number];
+
+    let (socks, forwarded) = (udp_socket(), udp_socket());
+    // One more than is held.
+    for number in 0..65 {
+        socks.send_to(&by_name(number), relay).unwrap();
+    }
+    forwarded.send_to(b"first", proxy.address("UDP forward")).unwrap();
+    assert_eq!(ask_udp(&socks, &by_address(99), relay), by_address(99));
+    proxy.wait_for("cannot reach echo.test:7: too much waits for a lookup");
+
+    thread::spawn(move || {
+        let mut query = [0; 512];
+        while let Ok((length, source)) = dns.recv_from(&mut query) {
+            (query[2], query[7]) = (0x81, 1);
+            let record = [0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 60, 0, 4, 10, 0, 0, 1];
+            dns.send_to(&[&query[..length], &record].concat(), source).unwrap();
+        }
+    });
+    let mut buffer = [0; 100];
+    for number in 0..64 {
+        let length = socks.recv(&mut buffer).unwrap();
+        assert_eq!(buffer[..length], by_address(number));
+    }
+    assert_eq!(ask_udp(&socks, &by_name(100), relay), by_address(100));
+    assert_eq!(ask_udp(&forwarded, b"second", proxy.address("UDP forward")), b"first");
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod credentials;
 mod dialer;
 mod http;
 mod listeners;
+mod names;
 mod relay;
 mod sections;
 mod service;
@@ -17,6 +18,7 @@ use std::time::Duration;
 use std::{io, thread};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::low_level::emulate_default_handler;
 use tokio::sync::mpsc;
 use tracing::level_filters::LevelFilter;
 
@@ -63,15 +65,19 @@ pub fn run(args: &ProxyArgs) -> Outcome {
     // A read of standard input can't be cancelled.
     runtime.shutdown_background();
     logging::flush();
-    outcome
+    if let Some(signal) = outcome? {
+        emulate_default_handler(signal)?;
+    }
+    Ok(())
 }
 
+/// Returns the signal that cut standard I/O short, if one did. A pipeline must learn of that.
 async fn serve(
     args: &ProxyArgs,
     source: Source,
     wanted: Vec<Service>,
     preference: Preference,
-) -> Outcome {
+) -> Outcome<Option<i32>> {
     let mut signals = signals()?;
     let has_file = matches!(source, Source::File(_));
     let mut builder = match source {
@@ -90,8 +96,7 @@ async fn serve(
         warn_if_unreachable(&tunnel.status().await?.peers);
     }
 
-    // ssh ends its ProxyCommand with SIGHUP.
-    let reloads = !wanted.iter().any(Service::is_stdio);
+    let has_stdio = wanted.iter().any(Service::is_stdio);
     let mut services = Services::new(Dialer { sockets, preference });
     for service in wanted {
         services.start(service).await?;
@@ -102,10 +107,11 @@ async fn serve(
         tokio::select! {
             // Only a dead worker ends it, and `shutdown` names that.
             _ = tunnel.stopped() => break Err(Error::Stopped.into()),
-            ended = services.first_to_end() => break ended.map_err(Into::into),
+            ended = services.first_to_end() => break ended.map(|()| None).map_err(Into::into),
             signal = signals.recv() => match signal {
-                Some(SIGHUP) if reloads => reload(&tunnel, has_file).await,
-                _ => break Ok(()),
+                // ssh ends its ProxyCommand with SIGHUP.
+                Some(SIGHUP) if !has_stdio => reload(&tunnel, has_file).await,
+                _ => break Ok(signal.filter(|_| has_stdio)),
             },
         }
     };

@@ -2,10 +2,11 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::OnceLock;
+use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, copy, sink};
 use tokio::net::{TcpStream, UdpSocket};
-use tokio::sync::OnceCell;
 use tokio::time::timeout;
 use zeroize::Zeroizing;
 
@@ -13,6 +14,7 @@ use super::address::HostPort;
 use super::credentials::Credentials;
 use super::dialer::Dialer;
 use super::listeners::GREETING_TIMEOUT;
+use super::names::{Datagram, Names, Resolver, warn_of_drop};
 use super::relay::relay;
 use super::udp;
 use crate::sockets;
@@ -40,8 +42,6 @@ const COMMAND_NOT_SUPPORTED: u8 = 7;
 const ADDRESS_NOT_SUPPORTED: u8 = 8;
 
 const NOWHERE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
-/// The names whose addresses one association remembers.
-const MAX_NAMES: usize = 16;
 
 pub async fn serve(
     mut client: TcpStream,
@@ -151,11 +151,11 @@ async fn associate(mut client: TcpStream, dialer: Dialer, stated: HostPort) -> i
     // Some clients give their target instead, or an address from before a NAT.
     let is_own = stated.ip().is_some_and(|stated| stated == ip || stated.is_unspecified());
     let stated = SocketAddr::new(ip, if is_own { stated.port } else { 0 });
-    let association = Association { near, far, stated, sender: OnceCell::new() };
+    let association = Association { near, far, stated, sender: OnceLock::new() };
     let mut nowhere = sink();
     tokio::select! {
         _ = copy(&mut client, &mut nowhere) => Ok(()),
-        failure = association.send(&dialer) => failure,
+        failure = association.send(dialer) => failure,
         failure = association.answer() => failure,
     }
 }
@@ -166,31 +166,45 @@ struct Association {
     /// Datagrams carry no password, so only those from the client's own address count,
     stated: SocketAddr,
     /// and of those only the first one's port.
-    sender: OnceCell<SocketAddr>,
+    sender: OnceLock<SocketAddr>,
 }
 
 impl Association {
-    async fn send(&self, dialer: &Dialer) -> io::Result<()> {
-        let mut known = Vec::new();
+    async fn send(&self, dialer: Dialer) -> io::Result<()> {
+        // Another address would break a flow, which may last as long as the association.
+        let mut names = Names::new(Resolver::Tunnel(dialer), Duration::MAX);
         loop {
-            let (datagram, source) = udp::receive(&self.near).await?;
-            if source.ip() != self.stated.ip()
-                || ![0, source.port()].contains(&self.stated.port())
-                || *self.sender.get_or_init(async || source).await != source
-            {
-                continue;
+            tokio::select! {
+                received = udp::receive(&self.near) => {
+                    let (datagram, sender) = received?;
+                    let sent = self.take(&datagram, sender, &mut names).await;
+                    sent.unwrap_or_else(|error| warn_of_drop(sender, &error));
+                }
+                (address, held) = names.next_found() => {
+                    for Datagram { data, sender } in held {
+                        if let Err(error) = self.far.send_to(&data, address).await {
+                            warn_of_drop(sender, &error);
+                        }
+                    }
+                }
             }
-            // The third byte numbers fragments, which a server need not take.
-            let [0, 0, 0, ref data @ ..] = datagram[..] else { continue };
-            let mut data = data;
-            let Ok(target) = read_address(&mut data).await else { continue };
-            let sent = async {
-                let address = resolve(dialer, target, &mut known).await?;
-                self.far.send_to(data, address).await
-            };
-            if let Err(error) = sent.await {
-                tracing::warn!("dropped a datagram from {source}: {error}");
-            }
+        }
+    }
+
+    /// Ignores a stranger's datagram, and one that is not SOCKS5.
+    async fn take(&self, datagram: &[u8], sender: SocketAddr, names: &mut Names) -> io::Result<()> {
+        if sender.ip() != self.stated.ip()
+            || ![0, sender.port()].contains(&self.stated.port())
+            || *self.sender.get_or_init(|| sender) != sender
+        {
+            return Ok(());
+        }
+        // The third byte numbers fragments, which a server need not take.
+        let Some(mut data) = datagram.strip_prefix(&[0, 0, 0]) else { return Ok(()) };
+        let Ok(target) = read_address(&mut data).await else { return Ok(()) };
+        match names.address(&target) {
+            Some(address) => self.far.send_to(data, address).await.map(drop),
+            None => names.hold(&target, data, sender),
         }
     }
 
@@ -203,21 +217,4 @@ impl Association {
             }
         }
     }
-}
-
-async fn resolve(
-    dialer: &Dialer,
-    target: HostPort,
-    known: &mut Vec<(HostPort, SocketAddr)>,
-) -> io::Result<SocketAddr> {
-    if let Some(ip) = target.ip() {
-        return Ok(SocketAddr::new(ip, target.port));
-    }
-    if let Some(&(_, address)) = known.iter().find(|(name, _)| *name == target) {
-        return Ok(address);
-    }
-    let address = dialer.resolve(&target).await?;
-    known.truncate(MAX_NAMES - 1);
-    known.insert(0, (target, address));
-    Ok(address)
 }

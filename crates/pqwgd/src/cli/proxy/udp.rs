@@ -9,12 +9,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::net::{UdpSocket, lookup_host};
+use tokio::net::UdpSocket;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep};
 
 use super::address::HostPort;
-use super::dialer::{Dialer, cannot_reach};
+use super::dialer::Dialer;
+use super::names::{Datagram, Names, Resolver, warn_of_drop};
 use crate::sockets;
 
 /// For each forward. One more takes the place of the one that has been quiet the longest.
@@ -40,25 +41,34 @@ pub async fn forward(
     target: HostPort,
     idle: Duration,
 ) -> io::Result<()> {
+    let resolver = match near {
+        Socket::Host(_) => Resolver::Tunnel(dialer.clone()),
+        Socket::Tunnel(_) => Resolver::Host,
+    };
     let mut forward = Forward {
         near: Arc::new(near),
         dialer,
         target,
         idle,
-        address: None,
+        names: Names::new(resolver, ADDRESS_LIFETIME),
         sessions: HashMap::new(),
         tasks: JoinSet::new(),
     };
     loop {
-        let (data, sender) = tokio::select! {
-            received = forward.near.receive() => received?,
+        tokio::select! {
+            received = forward.near.receive() => {
+                let (data, sender) = received?;
+                forward.send(&data, sender).await.unwrap_or_else(|it| warn_of_drop(sender, &it));
+            }
+            (_, held) = forward.names.next_found() => {
+                for Datagram { data, sender } in held {
+                    let sent = forward.send(&data, sender).await;
+                    sent.unwrap_or_else(|it| warn_of_drop(sender, &it));
+                }
+            }
             Some(_) = forward.tasks.join_next() => {
                 forward.sessions.retain(|_, (_, task)| !task.is_finished());
-                continue;
             }
-        };
-        if let Err(error) = forward.send(&data, sender).await {
-            tracing::warn!("dropped a datagram from {sender}: {error}");
         }
     }
 }
@@ -68,7 +78,7 @@ struct Forward {
     dialer: Dialer,
     target: HostPort,
     idle: Duration,
-    address: Option<(SocketAddr, Instant)>,
+    names: Names,
     sessions: HashMap<SocketAddr, (Arc<Session>, AbortHandle)>,
     tasks: JoinSet<()>,
 }
@@ -77,14 +87,16 @@ impl Forward {
     async fn send(&mut self, data: &[u8], sender: SocketAddr) -> io::Result<()> {
         let session = match self.sessions.get(&sender).filter(|(_, task)| !task.is_finished()) {
             Some((session, _)) => session.clone(),
-            None => self.open(sender).await?,
+            None => match self.names.address(&self.target) {
+                Some(target) => self.open(sender, target).await?,
+                None => return self.names.hold(&self.target, data, sender),
+            },
         };
         *session.last_used.lock() = Instant::now();
         session.socket.send_to(data, session.target).await
     }
 
-    async fn open(&mut self, sender: SocketAddr) -> io::Result<Arc<Session>> {
-        let target = self.address().await?;
+    async fn open(&mut self, sender: SocketAddr, target: SocketAddr) -> io::Result<Arc<Session>> {
         if self.sessions.len() >= MAX_SENDERS {
             let by_use = self.sessions.iter().map(|(&key, (it, _))| (*it.last_used.lock(), key));
             let quietest = by_use.min().and_then(|(_, key)| self.sessions.remove(&key));
@@ -98,22 +110,6 @@ impl Forward {
         let task = self.tasks.spawn(session.clone().answer(self.near.clone(), sender, self.idle));
         self.sessions.insert(sender, (session.clone(), task));
         Ok(session)
-    }
-
-    async fn address(&mut self) -> io::Result<SocketAddr> {
-        if let Some((address, _)) = self.address.filter(|it| it.1.elapsed() < ADDRESS_LIFETIME) {
-            return Ok(address);
-        }
-        let address = match *self.near {
-            Socket::Host(_) => self.dialer.resolve(&self.target).await?,
-            Socket::Tunnel(_) => {
-                let found = lookup_host(self.target.on_host()).await;
-                let found = found.map_err(|error| cannot_reach(&self.target, error))?;
-                found.min_by_key(SocketAddr::is_ipv6).ok_or(ErrorKind::NotFound)?
-            }
-        };
-        self.address = Some((address, Instant::now()));
-        Ok(address)
     }
 }
 

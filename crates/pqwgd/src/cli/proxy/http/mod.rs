@@ -7,6 +7,7 @@ mod head;
 #[cfg(test)]
 mod tests;
 
+use std::future::pending;
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
@@ -102,13 +103,14 @@ async fn exchange(
         copy_buf(&mut from_client, &mut sink()).await?;
         // The client has left, or has closed only its direction. The server may judge which.
         let _ = to_server.shutdown().await;
-        Err(relay::failure(from_client.get_ref().get_ref().1.as_ref()).await)
+        pending().await
     };
     let response = async {
         let mut rest = Zeroizing::new(Vec::new());
         let body = loop {
             let mut source = AsyncReadExt::chain(&rest[..], &mut from_server);
-            let (head, mut after) = read_head(&mut source).await.map_err(Failure::BeforeAnswer)?;
+            let head = while_client_lives(to_client.as_ref(), read_head(&mut source)).await?;
+            let (head, mut after) = head.map_err(Failure::BeforeAnswer)?;
             after.extend(source.into_inner().0);
             rest = after;
             let response = Response::parse(&head).map_err(Failure::BeforeAnswer)?;
@@ -118,11 +120,31 @@ async fn exchange(
             }
         };
         let mut body = BufReader::with_capacity(BUFFER, body);
-        copy_buf(&mut body, &mut to_client).await.map(drop).map_err(Failure::Later)
+        loop {
+            let bytes = while_client_lives(to_client.as_ref(), body.fill_buf()).await?;
+            let bytes = bytes.map_err(Failure::Later)?;
+            if bytes.is_empty() {
+                return Ok(());
+            }
+            let count = to_client.write(bytes).await.map_err(Failure::Later)?;
+            body.consume(count);
+        }
     };
     tokio::select! {
         sent = request => sent.map_err(Failure::Later),
         answered = response => answered,
+    }
+}
+
+/// Waits for the server. Nothing else may be reading from the client, and so notice that it left.
+async fn while_client_lives<T>(
+    client: &TcpStream,
+    wait: impl Future<Output = T>,
+) -> Result<T, Failure> {
+    tokio::select! {
+        biased;
+        outcome = wait => Ok(outcome),
+        error = relay::failure(client) => Err(Failure::Later(error)),
     }
 }
 
