@@ -23,6 +23,8 @@ pub const EXPIRE_AFTER: Duration = seconds(540);
 
 /// Data received and not answered for this long draws a keepalive.
 pub const KEEPALIVE_TIMEOUT: Duration = seconds(10);
+/// By then it has also crossed a slow path.
+pub const KEEPALIVE_DUE_WITHIN: Duration = seconds(12);
 /// Data sent and not answered for this long starts a handshake.
 pub const UNANSWERED_TIMEOUT: Duration = seconds(15);
 

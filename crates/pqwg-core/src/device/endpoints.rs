@@ -14,17 +14,27 @@ use crate::session::Session;
 use crate::time::Moment;
 use crate::{Path, Probing, Protocol};
 
+/// An endpoint that works has so many rounds of a handshake to itself. It may not carry handshakes.
+const ROUNDS_ON_A_WORKING_PATH: usize = 5;
+
 impl LockedPeer<'_> {
     pub fn set_path(&mut self, path: Path) {
         let before = self.state.path;
-        if before.is_none_or(|before| !before.has_endpoint_of(path)) {
+        let is_another = !self.is_in_use(path);
+        if is_another {
             self.state.cookie = None;
         } else if path.local.is_none() {
             return;
         }
         self.state.path = Some(path);
-        self.restart_pending_handshake();
         self.note_move(before, false);
+        // It may be another host, which has none of our sessions.
+        if is_another && self.chooses_endpoint() && self.state.is_connected(self.now) {
+            self.state.sessions.iter().for_each(|session| session.leave());
+            self.restart_handshake();
+        } else {
+            self.restart_pending_handshake();
+        }
     }
 
     /// A link that works leaves an endpoint that was taken off the list only once another answers.
@@ -118,7 +128,7 @@ impl LockedPeer<'_> {
         else {
             return;
         };
-        watch.start_afresh(self.now);
+        watch.note_move(self.now);
         let endpoints = &self.state.endpoints;
         let (from, to) = (endpoints.rank(before), endpoints.rank(path));
         self.plan_trials(|failback, now| match to.cmp(&from) {
@@ -145,13 +155,17 @@ impl LockedPeer<'_> {
         self.state.path.map_or_else(Vec::new, |path| self.state.endpoints.preferred_to(path))
     }
 
+    /// Whether this `round` of a handshake goes to the endpoint in use alone, though we could choose.
+    pub fn keeps_to_path(&self, round: usize) -> bool {
+        let is_trusted = self.state.watch.as_ref().is_some_and(|it| it.is_trusted(self.now));
+        self.chooses_endpoint() && round < ROUNDS_ON_A_WORKING_PATH && is_trusted
+    }
+
     /// Where one pair of keys is tried in this `round` of a handshake, in order.
     pub fn paths_to_try(&self, round: usize, is_classical: bool) -> Vec<Path> {
         let state = &*self.state;
         let is_chosen = self.chooses_endpoint();
-        let works =
-            if is_chosen { round == 0 && self.was_heard_lately() } else { !self.is_quiet() };
-        if works && state.watch.as_ref().is_none_or(|watch| !watch.liveness.is_lost()) {
+        if self.keeps_to_path(round) || !is_chosen && !self.is_quiet() {
             return Vec::from_iter(state.path);
         }
         // With no session to keep, the list starts from the top.

@@ -173,7 +173,7 @@ impl LockedPeer<'_> {
         let retries = &mut self.state.retries;
         let ((pairing, patience), path) = (retries.turn, retries.untried.pop_front());
         if retries.is_trial {
-            retries.ends = Some(self.now + REKEY_TIMEOUT);
+            retries.ends = retries.ends.max(Some(self.now + REKEY_TIMEOUT));
         }
         if !retries.untried.is_empty() {
             self.schedule_try(self.now + self.head_start(is_classical));
@@ -301,7 +301,7 @@ impl LockedPeer<'_> {
         // The attempt's sid passes to the session without ever being free.
         self.state.retries.attempts.retain(|attempt| attempt.sid != sid);
         let bytes = Hello::Resp.layout(suite).wire_len();
-        if self.needs_echo() {
+        if self.needs_proof(path) {
             self.state.rx_bytes += bytes as u64;
             return self.add_candidate(Arc::new(session), path);
         }
@@ -347,8 +347,11 @@ impl LockedPeer<'_> {
                 if let Some(latest) = self.state.retries.attempts.last() {
                     self.device.counters.handshake(latest.suite, Outcome::TimedOut);
                 }
-                // A peer that does not know our newest key yet has not failed.
-                if self.state.retries.has_tried_all(&self.state.pairings) {
+                // A peer that does not know our newest key yet has not failed. Nor has one that
+                // answers probes, and has lost a datagram or two.
+                let (retries, pairings) = (&self.state.retries, &self.state.pairings);
+                if retries.has_tried_all(pairings) && !self.keeps_to_path(retries.rounds(pairings))
+                {
                     self.note_timeout();
                 }
                 let attempts = self.state.retries.attempts.iter_mut();

@@ -191,6 +191,9 @@ impl LockedPeer<'_> {
             bytes += TRANSPORT_HEADER_LEN + packet.data.len();
             any_data = any_data || carries_data(packet) && Probe::decode(packet.data).is_none();
         }
+        if self.state.retries.is_trial {
+            self.hear_candidate(session, path);
+        }
         if self.follows_packet(path, session) {
             let before = self.state.path;
             self.heard_from(path, bytes);

@@ -82,9 +82,6 @@ impl LockedPeer<'_> {
         packet_len: usize,
         (session, path): (&Session, Path),
     ) -> Result<(), DropCause> {
-        if matches!(probe, Probe::Echo { .. }) && self.adopt_candidate(session, path) {
-            return Ok(());
-        }
         // It may be from another hub than the one that an answer would reach.
         if session.is_left() && !self.is_in_use(path) {
             if matches!(probe, Probe::Request { .. }) {
@@ -92,14 +89,18 @@ impl LockedPeer<'_> {
             }
             return Ok(());
         }
-        let now = self.now;
+        let (now, is_in_use) = (self.now, self.is_in_use(path));
+        if let Some(watch) = self.state.watch.as_mut().filter(|_| is_in_use) {
+            watch.note_probe();
+        }
         match (probe, &mut self.state.watch) {
             (Probe::Echo { .. }, None) => {}
             (Probe::Echo { serial, length }, Some(watch)) => {
                 let was_lost = watch.liveness.is_lost();
                 watch.note_answer(serial, length.into(), now);
+                // Its tries would go on to the other endpoints.
                 if was_lost {
-                    self.state.retries.untried.clear();
+                    self.restart_pending_handshake();
                 }
             }
             (Probe::Request { serial }, watch) => {
@@ -173,9 +174,7 @@ impl LockedPeer<'_> {
         let longest = self.device.mtu.load(Relaxed) + TRANSPORT_OVERHEAD;
         let (ceiling, now) = (is_udp.then_some(longest.min(LONGEST_PROBE)), self.now);
         let mut round = None;
-        let has_changed = self.change_limit(|watch| {
-            round = watch.mtu.run(ceiling, watch.serial.wrapping_add(1), now);
-        });
+        let has_changed = self.change_limit(|watch| round = watch.run_search(ceiling, now));
         if has_changed {
             self.report(Event::PacketLimitChanged { peer: self.state.fingerprint() });
         }

@@ -32,7 +32,10 @@ enum State {
         sent: u32,
         latest: Moment,
     },
-    Lost,
+    /// Data still makes a probe due, since the endpoint may be back before the next handshake.
+    Lost {
+        first_data: Option<Moment>,
+    },
 }
 
 #[derive(PartialEq, Eq)]
@@ -43,8 +46,10 @@ pub enum Verdict {
 
 impl Liveness {
     pub fn note_data(&mut self, now: Moment) {
-        if self.state == State::Idle {
-            self.state = State::Unproven(now);
+        match &mut self.state {
+            State::Idle => self.state = State::Unproven(now),
+            State::Lost { first_data } => _ = first_data.get_or_insert(now),
+            _ => {}
         }
     }
 
@@ -70,8 +75,19 @@ impl Liveness {
         is_free
     }
 
+    /// Starts the wait for a check again, if there is one.
+    pub fn postpone(&mut self, now: Moment) {
+        if let State::Unproven(since) = &mut self.state {
+            *since = now;
+        }
+    }
+
+    pub fn is_checking(&self) -> bool {
+        matches!(self.state, State::Unproven(_) | State::Probing { .. })
+    }
+
     pub fn is_lost(&self) -> bool {
-        self.state == State::Lost
+        matches!(self.state, State::Lost { .. })
     }
 
     pub fn was_heard_lately(&self, now: Moment) -> bool {
@@ -80,7 +96,8 @@ impl Liveness {
 
     pub fn deadline(&self, answers_probes: bool) -> Option<Moment> {
         match self.state {
-            State::Idle | State::Lost => None,
+            State::Idle => None,
+            State::Lost { first_data } => Some(first_data.filter(|_| answers_probes)? + INTERVAL),
             State::Unproven(since) if answers_probes => Some(since + INTERVAL),
             State::Unproven(since) => Some(since.max(self.last_heard.unwrap_or(since)) + SILENCE),
             State::Probing { latest, .. } => Some(latest + REPEAT_AFTER),
@@ -89,6 +106,10 @@ impl Liveness {
 
     /// For when the deadline has come. `round_trip` is `None` if the peer answers no probes.
     pub fn run(&mut self, round_trip: Option<Duration>, now: Moment) -> Verdict {
+        if let State::Lost { first_data } = &mut self.state {
+            *first_data = None;
+            return Verdict::SendProbe;
+        }
         let sent = if let State::Probing { sent, .. } = self.state { sent } else { 0 };
         let is_lost = round_trip.is_none_or(|round_trip| {
             let in_flight = (round_trip * 2).div_duration_f32(REPEAT_AFTER) as u32;
@@ -96,7 +117,7 @@ impl Liveness {
                 || sent.saturating_sub(in_flight) >= FEWEST_PROBES && !self.was_heard_lately(now)
         });
         if is_lost {
-            self.state = State::Lost;
+            self.state = State::Lost { first_data: None };
             return Verdict::Lost;
         }
         self.state = State::Probing { sent: sent + 1, latest: now };

@@ -108,6 +108,10 @@ impl Mtu {
         self.unanswered_rounds > 0
     }
 
+    pub fn is_ignored(&self) -> bool {
+        self.unanswered_rounds >= MISSES.into()
+    }
+
     /// Nothing is sent from `idle_from` on.
     pub fn deadline(&self, idle_from: Moment) -> Option<Moment> {
         let due = match &self.search {

@@ -6,15 +6,18 @@ use super::failback::Failback;
 use super::liveness::Liveness;
 use super::mtu::Mtu;
 use super::{Endpoints, Path};
+use crate::limits::{KEEPALIVE_DUE_WITHIN, KEEPALIVE_TIMEOUT};
 use crate::time::{Moment, earliest};
 use crate::wire::TRANSPORT_OVERHEAD;
 
 /// After its last data, a link counts as in use for as long as WireGuard owes a keepalive.
-const IN_USE_FOR: Duration = crate::limits::KEEPALIVE_TIMEOUT;
+const IN_USE_FOR: Duration = KEEPALIVE_TIMEOUT;
 
 /// An endpoint that has sent only a handshake for this long is doubted, and then ever so often.
 const DOUBT_AFTER: Duration = Duration::from_secs(1);
 const DOUBT_EVERY: Duration = Duration::from_secs(16);
+/// One that may only have nothing to say is doubted ever more seldom, down to this.
+const LONGEST_PAUSE_IN_DOUBT: Duration = Duration::from_secs(640);
 
 #[derive(Default)]
 pub struct Watch {
@@ -27,13 +30,24 @@ pub struct Watch {
     pub serial: u32,
     /// When those were sent, until one is answered.
     unanswered_since: Option<Moment>,
-    /// When the endpoint in use answered our handshake, until it sends anything else.
+    heard: Heard,
+    /// When the endpoint in use answered our handshake, until it shows that it gets our probes.
     mute_since: Option<Moment>,
     next_doubt: Moment,
     /// A call that we declined, from another port of the host in use. That may have restarted.
     pub other_port: Option<Path>,
     last_data: Moment,
     idle_from: Moment,
+}
+
+/// The most that the endpoint in use has sent.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Heard {
+    #[default]
+    Handshakes,
+    /// It may be stock WireGuard, whose silence means nothing.
+    Transport,
+    Probes,
 }
 
 impl Watch {
@@ -61,6 +75,7 @@ impl Watch {
             self.round_trip = Some(self.round_trip.map_or(sample, |old| (old * 3 + sample) / 4));
         }
         self.mtu.note_answer(serial, length, now);
+        self.mute_since = None;
         self.note_proof(now);
     }
 
@@ -73,19 +88,58 @@ impl Watch {
     }
 
     pub fn note_transport(&mut self) {
-        self.mute_since = None;
+        self.heard = self.heard.max(Heard::Transport);
+        // After a failure only an echo will do, since the way there may be what is broken.
+        if self.round_trip.is_some() {
+            self.mute_since = None;
+        }
+    }
+
+    /// A probe or an echo has come from the endpoint in use.
+    pub fn note_probe(&mut self) {
+        self.heard = Heard::Probes;
+    }
+
+    pub fn speaks_probes(&self) -> bool {
+        self.heard == Heard::Probes
+    }
+
+    pub fn ignores_probes(&self) -> bool {
+        self.heard == Heard::Transport
     }
 
     pub fn is_mute(&self) -> bool {
-        self.mute_since.is_some()
+        self.mute_since.is_some() && !self.ignores_probes()
+    }
+
+    /// Whether the endpoint in use works, or probes will soon say that it does not.
+    pub fn is_trusted(&self, now: Moment) -> bool {
+        let is_checked = self.round_trip.is_some() && self.liveness.is_checking();
+        is_checked || self.liveness.was_heard_lately(now) && !self.liveness.is_lost()
     }
 
     /// The other endpoints are about to be tried, which the next handshake would cut short.
     pub fn begin_doubt(&mut self, now: Moment) {
-        self.next_doubt = now + DOUBT_EVERY;
-        if !self.liveness.is_lost() {
-            self.note_proof(now);
+        let so_far = self.mute_since.filter(|_| !self.speaks_probes()).map(|since| now - since);
+        self.next_doubt =
+            now + so_far.unwrap_or_default().clamp(DOUBT_EVERY, LONGEST_PAUSE_IN_DOUBT);
+        self.liveness.postpone(now);
+    }
+
+    /// Returns the lengths of the search's next round, if it has one.
+    pub fn run_search(&mut self, ceiling: Option<usize>, now: Moment) -> Option<Vec<usize>> {
+        let round = self.mtu.run(ceiling, self.serial.wrapping_add(1), now);
+        // It was found on another path, and nobody here would tell us the new one.
+        if self.round_trip.is_none() && self.mtu.is_ignored() {
+            self.mtu.limit = None;
         }
+        round
+    }
+
+    /// Another endpoint is in use.
+    pub fn note_move(&mut self, now: Moment) {
+        self.heard = Heard::Handshakes;
+        self.start_afresh(now);
     }
 
     /// Another host may answer now, by another way.
@@ -100,6 +154,7 @@ impl Watch {
     /// The last session has ended.
     pub fn rest(&mut self) {
         self.liveness = Liveness::default();
+        self.heard = Heard::Handshakes;
         self.round_trip = None;
         (self.mute_since, self.other_port) = (None, None);
         self.idle_from = Moment::ZERO;
@@ -128,9 +183,12 @@ impl Watch {
         self.failback.next_trial.filter(|&due| due < self.idle_from)
     }
 
+    /// With no data at stake, an endpoint that may be stock gets the time to send its keepalive.
     pub fn doubt_deadline(&self) -> Option<Moment> {
-        Some(self.next_doubt.max(self.mute_since? + DOUBT_AFTER))
-            .filter(|&due| due < self.idle_from)
+        let since = self.mute_since.filter(|_| self.is_mute())?;
+        let is_urgent = self.speaks_probes() || self.last_data >= since;
+        let due = since + if is_urgent { DOUBT_AFTER } else { KEEPALIVE_DUE_WITHIN };
+        Some(self.next_doubt.max(due)).filter(|&due| due < self.idle_from)
     }
 
     pub fn deadline(&self, endpoints: &Endpoints) -> Option<Moment> {

@@ -6,15 +6,29 @@ use super::network::*;
 use crate::{Event, Path, PeerConfig, Probing, Protocol, Suite};
 
 /// A second hub, with the key of B.
-const C: usize = 2;
+pub const C: usize = 2;
 const ELSEWHERE: ([u8; 4], u16) = ([203, 0, 113, 9], 7);
 
 /// A lists the first `listed` of B and C. Both hubs answer probes.
-fn with_hubs(suite: Suite, listed: usize, edit: impl FnOnce(&mut PeerConfig)) -> Network {
+pub fn with_hubs(suite: Suite, listed: usize, edit: impl FnOnce(&mut PeerConfig)) -> Network {
+    let mut network = hubs_not_yet_called(suite, listed, &[], edit);
+    assert!(network.reaches(A, B));
+    network
+}
+
+/// The same, but those in `stock` ignore probes.
+pub fn hubs_not_yet_called(
+    suite: Suite,
+    listed: usize,
+    stock: &[usize],
+    edit: impl FnOnce(&mut PeerConfig),
+) -> Network {
     let mut network = Network::pair(suite);
     network.add_host(key(suite, B));
     for hub in [B, C] {
-        network.configure(hub, A, |client| client.probing = Probing::Reciprocal);
+        network.hosts[hub].is_stock = stock.contains(&hub);
+        let probing = if stock.contains(&hub) { Probing::Off } else { Probing::Reciprocal };
+        network.configure(hub, A, |client| client.probing = probing);
     }
     let endpoints = [B, C][..listed].iter().map(|&hub| vec![network.hosts[hub].address.into()]);
     let endpoints = endpoints.collect();
@@ -23,21 +37,20 @@ fn with_hubs(suite: Suite, listed: usize, edit: impl FnOnce(&mut PeerConfig)) ->
         hub.probing = Probing::On;
         edit(hub);
     });
-    assert!(network.reaches(A, B));
     network
 }
 
 impl Network {
-    fn cut_off(&mut self, host: usize) {
+    pub fn cut_off(&mut self, host: usize) {
         let address = self.hosts[host].address;
         self.lose(move |datagram| datagram.from == address || datagram.to == address);
     }
 
-    fn send_as_hub(&mut self, hub: usize) {
+    pub fn send_as_hub(&mut self, hub: usize) {
         self.send_packet(hub, &ip_packet(inner_address(B), inner_address(A), b"down"));
     }
 
-    fn upload_for(&mut self, duration: f64) {
+    pub fn upload_for(&mut self, duration: f64) {
         for _ in 0..(duration * 10.0) as usize {
             self.send(A, B, b"up");
             self.run(0.1);
@@ -45,7 +58,7 @@ impl Network {
     }
 
     /// Uploads until `hub` gets a packet, and says how long that took.
-    fn time_to_reach(&mut self, hub: usize) -> f64 {
+    pub fn time_to_reach(&mut self, hub: usize) -> f64 {
         let (start, before) = (self.time, self.hosts[hub].received.len());
         while self.hosts[hub].received.len() == before && self.time < start + seconds(2000.0) {
             self.upload_for(0.1);
@@ -53,11 +66,11 @@ impl Network {
         (self.time - start).as_secs_f64()
     }
 
-    fn endpoint(&self) -> SocketAddr {
+    pub fn endpoint(&self) -> SocketAddr {
         self.status(A, B).config.endpoint.unwrap()
     }
 
-    fn moves(&self) -> usize {
+    pub fn moves(&self) -> usize {
         let events = self.hosts[A].events.iter();
         events.filter(|event| matches!(event, Event::EndpointChanged { .. })).count()
     }
@@ -105,20 +118,6 @@ fn an_endpoint_that_passes_only_handshakes_is_left_and_not_returned_to() {
 }
 
 #[test]
-fn a_hub_that_ignores_probes_is_left_in_time_too() {
-    for suite in KINDS {
-        let mut network = with_hubs(suite, 2, |_| {});
-        let is_probe = |it: &Datagram| it.kind() == Kind::Data && it.bytes.len() == 48;
-        network.lose(is_probe);
-        network.upload_for(30.0);
-        assert_eq!((network.moves(), network.status(A, B).round_trip), (0, None));
-        let hub = network.hosts[B].address;
-        network.lose(move |it| is_probe(it) || it.to == hub || it.from == hub);
-        assert!(network.time_to_reach(C) < 5.0, "{suite}");
-    }
-}
-
-#[test]
 fn a_stream_that_only_comes_in_is_missed_when_it_stops() {
     for packets in 20..32 {
         let mut network = with_hubs(Suite::L3MlKem768, 2, |_| {});
@@ -134,14 +133,98 @@ fn a_stream_that_only_comes_in_is_missed_when_it_stops() {
 
 #[test]
 fn a_path_that_works_only_toward_us_is_left() {
-    let mut network = with_hubs(Suite::L3MlKem768, 2, |_| {});
-    let hub = network.hosts[B].address;
-    network.lose(move |datagram| datagram.to == hub);
-    for _ in 0..45 {
-        network.send_as_hub(B);
-        network.upload_for(0.1);
+    for (passes_handshakes, steps) in [(false, 45), (true, 50)] {
+        let mut network = with_hubs(Suite::L3MlKem768, 2, |_| {});
+        let hub = network.hosts[B].address;
+        network.lose(move |it| it.to == hub && (it.bytes[0] == 4 || !passes_handshakes));
+        for _ in 0..steps {
+            network.send_as_hub(B);
+            network.upload_for(0.1);
+        }
+        assert!(!network.hosts[C].received.is_empty(), "{passes_handshakes}");
     }
-    assert!(!network.hosts[C].received.is_empty());
+}
+
+#[test]
+fn an_idle_link_leaves_an_endpoint_that_never_passed_more_than_handshakes() {
+    let keepalive = |hub: &mut PeerConfig| hub.persistent_keepalive = Some(seconds(25.0));
+    let mut network = hubs_not_yet_called(Suite::L3MlKem768, 2, &[], keepalive);
+    let hub = network.hosts[B].address;
+    network.lose(move |it| it.bytes[0] == 4 && (it.to == hub || it.from == hub));
+    network.run(40.0);
+    assert_eq!(network.endpoint(), network.hosts[C].address);
+}
+
+#[test]
+fn trials_that_reach_the_hub_in_use_by_a_broken_way_cost_no_packet() {
+    for suite in KINDS {
+        let mut network = with_hubs(suite, 1, |_| {});
+        let working = network.hosts[B].address;
+        let broken = second_address(working);
+        network.lose(move |it| it.bytes[0] == 4 && it.from == broken);
+        network.configure(A, B, |hub| {
+            hub.endpoints = vec![vec![broken.into()], vec![working.into()]];
+            hub.probing = Probing::On;
+        });
+        network.hosts[B].received.clear();
+        network.upload_for(110.0);
+        assert_eq!((network.hosts[B].received.len(), network.moves()), (1100, 0), "{suite}");
+    }
+}
+
+#[test]
+fn a_link_that_recovers_by_itself_calls_no_other_hub_and_reports_no_more() {
+    for (suite, tenths) in
+        KINDS.into_iter().flat_map(|it| (25..120).step_by(7).map(move |n| (it, n)))
+    {
+        let mut network = with_hubs(suite, 2, |_| {});
+        let talk = |network: &mut Network, tenths| {
+            for _ in 0..tenths {
+                network.send(A, B, &[7; 1300]);
+                network.run(0.1);
+            }
+        };
+        network.lose(|_| true);
+        talk(&mut network, tenths);
+        network.cut_off(C);
+        network.time_to_reach(B);
+        talk(&mut network, 15);
+        network.hosts[A].events.clear();
+        network.log.clear();
+        talk(&mut network, 200);
+        let other = network.hosts[C].address;
+        assert!(network.log.iter().all(|it| it.to != other), "{suite}, {tenths}");
+        assert_eq!(network.hosts[A].events, [], "{suite}, {tenths}");
+    }
+}
+
+#[test]
+fn a_working_endpoint_may_miss_a_few_rekeys_but_not_all() {
+    for suite in KINDS {
+        let mut network = with_hubs(suite, 2, |_| {});
+        let hub = network.hosts[B].address;
+        network.lose(move |it| it.kind() == Kind::InitHello && it.to == hub);
+        network.hosts[A].events.clear();
+        network.upload_for(135.0);
+        assert_eq!(network.hosts[A].events, [], "{suite}");
+        assert!(network.time_to_reach(C) < 15.0, "{suite}");
+    }
+}
+
+#[test]
+fn an_address_that_is_set_by_hand_is_called_at_once() {
+    for suite in KINDS {
+        let mut network = with_hubs(suite, 1, |_| {});
+        let address = network.hosts[C].address;
+        network.send_as_hub(B);
+        network.configure(A, B, |hub| {
+            (hub.endpoint, hub.endpoints) = (Some(address), vec![vec![address.into()]]);
+            hub.probing = Probing::On;
+        });
+        assert!(network.time_to_reach(C) < 0.3, "{suite}");
+        network.upload_for(60.0);
+        assert_eq!((network.endpoint(), network.moves()), (address, 0));
+    }
 }
 
 #[test]

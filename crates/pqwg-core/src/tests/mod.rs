@@ -10,6 +10,7 @@ mod lossy;
 pub(crate) mod network;
 mod overlap;
 mod path_mtu;
+mod stock_hubs;
 mod succession;
 mod timers;
 mod transport;

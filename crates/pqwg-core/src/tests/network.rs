@@ -7,6 +7,8 @@ use std::time::{Duration, SystemTime};
 
 pub use pqwg_tests::protocol::fixtures::{inner_address, ip_packet};
 
+use crate::limits::KEEPALIVE_TIMEOUT;
+use crate::time::earliest;
 use crate::{Change, Device, DropCause, Event, Fingerprint, Now, Outcome, Output, Path};
 use crate::{KeyUpdate, PeerConfig, PeerStatus, PrivateKey, Suite};
 
@@ -64,6 +66,11 @@ pub struct Datagram {
 }
 
 impl Datagram {
+    /// Or an echo.
+    pub fn is_short_probe(&self) -> bool {
+        self.kind() == Kind::Data && self.bytes.len() == 48
+    }
+
     pub fn kind(&self) -> Kind {
         match (self.bytes[0], self.bytes.len()) {
             (1 | 5, _) => Kind::InitHello,
@@ -89,6 +96,9 @@ pub struct Host {
     pub frozen: bool,
     /// While set, it applies key updates as they come.
     pub stores_keys: bool,
+    /// While set, it echoes no probe, and takes one for data that it owes a keepalive.
+    pub is_stock: bool,
+    keepalive_due: Option<Duration>,
     deadline: Option<Duration>,
 }
 
@@ -147,6 +157,8 @@ impl Network {
             events: Vec::new(),
             frozen: false,
             stores_keys: true,
+            is_stock: false,
+            keepalive_due: None,
             deadline: None,
         });
         self.apply(host, Change::new().set_private_key(key));
@@ -220,6 +232,10 @@ impl Network {
             let from = if is_second { second_address(host.address) } else { host.address };
             for bytes in transmit.datagrams().map(<[u8]>::to_vec) {
                 let datagram = Datagram { sent: self.time, from, to: transmit.path.remote, bytes };
+                if host.is_stock && datagram.is_short_probe() {
+                    continue;
+                }
+                host.keepalive_due = None;
                 if !(self.loses)(&datagram) {
                     self.in_flight
                         .insert((self.time + self.delay, self.log.len()), datagram.clone());
@@ -312,6 +328,9 @@ impl Network {
         let has_it =
             |host: &Host| [host.address, second_address(host.address)].contains(&datagram.to);
         let Some(host) = self.hosts.iter().position(has_it) else { return };
+        if self.hosts[host].is_stock && datagram.kind() == Kind::Data {
+            self.hosts[host].keepalive_due.get_or_insert(self.time + KEEPALIVE_TIMEOUT);
+        }
         let (mut bytes, mut received) = (datagram.bytes.clone(), Vec::new());
         let arrival = (Path::new(datagram.from), &mut bytes[..]);
         self.act(host, |device, now, out| {
@@ -337,13 +356,19 @@ impl Network {
         loop {
             let arrival = self.in_flight.first_key_value().map(|(&(at, _), _)| (at, None));
             let awake = self.hosts.iter().enumerate().filter(|(_, host)| !host.frozen);
-            let timers = awake.filter_map(|(index, host)| Some((host.deadline?, Some(index))));
+            let timers = awake.filter_map(|(index, host)| {
+                Some((earliest([host.deadline, host.keepalive_due])?, Some(index)))
+            });
             let Some((at, timer_of)) = timers.chain(arrival).min().filter(|&(at, _)| at <= end)
             else {
                 break;
             };
             self.time = self.time.max(at);
             if let Some(host) = timer_of {
+                if self.hosts[host].keepalive_due.take_if(|due| *due <= at).is_some() {
+                    self.act(host, |device, now, out| device.send_unrouted(&[vec![]], now, out));
+                    continue;
+                }
                 self.hosts[host].deadline = None;
                 let next = self.act(host, |device, now, out| device.handle_timeout(now, out));
                 assert!(next.is_none_or(|next| next > self.time), "a timer would spin");
