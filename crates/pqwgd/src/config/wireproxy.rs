@@ -32,6 +32,7 @@ const TUNNEL_SECTIONS: [&str; 2] = ["Interface", "Peer"];
 /// wireproxy's own keys outside its own sections.
 const WG_CONFIG: &str = "WGConfig";
 const HEALTH_CHECKS: [&str; 2] = ["CheckAlive", "CheckAliveInterval"];
+const CREDENTIALS: [&str; 2] = ["Username", "Password"];
 const PREFIX_LISTS: [&str; 2] = ["AllowedIPs", "DisallowedIPs"];
 /// The shell reads these, so a `$` or a `;` in them is not wireproxy's.
 const HOOKS: [&str; 4] = ["PreUp", "PostUp", "PreDown", "PostDown"];
@@ -110,6 +111,9 @@ impl ProxyFile {
             .map_err(|error| wg_config.place.error(error.about(WG_CONFIG)))?;
         let inner = Split::new(&text, &other)?;
         warnings.extend(inner.warnings);
+        warnings.extend(inner.sections.first().map(|Section { name, place, .. }| {
+            place.warning(format_args!("[{name}] is ignored in a file that WGConfig names"))
+        }));
         let mut config = parse(inner.tunnel, &other)?;
         allow_all_by_default(&mut config, &inner.has_allowed_ips);
         let is_ordinary = !inner.has_allowed_ips.contains(&false)
@@ -156,14 +160,14 @@ struct Split {
 impl Split {
     fn new(text: &str, path: &Path) -> Result<Split, Error> {
         let mut split = Split::default();
-        let mut is_in_section = false;
+        let (mut has_header, mut is_in_section) = (false, false);
         for (index, raw) in text.lines().enumerate() {
             let place = || Place(path.to_owned(), index + 1);
             match Line::new(raw) {
                 Line::Blank => {}
                 Line::Header(name) => {
                     let own = one_of(&SECTIONS, name);
-                    is_in_section = own.is_some();
+                    (has_header, is_in_section) = (true, own.is_some());
                     if let Some(name) = own {
                         split.sections.push(Section { name, place: place(), entries: Vec::new() });
                     } else if one_of(&TUNNEL_SECTIONS, name).is_some() {
@@ -178,6 +182,9 @@ impl Split {
                             SECTIONS.join(", ")
                         )));
                     }
+                }
+                Line::Entry(key, _) if is_in_section && key.eq_ignore_ascii_case(WG_CONFIG) => {
+                    return Err(place().error("WGConfig must come before the first section"));
                 }
                 Line::Entry(key, value) if is_in_section => {
                     let entry = Entry::new(key, value, place())?;
@@ -200,6 +207,15 @@ impl Split {
                             .warnings
                             .push(place().warning(format_args!("{key} is ignored: {why}")));
                     }
+                }
+                // Beside `WGConfig`, our parser would not see these, and the proxy might run open.
+                Line::Entry(key, _) if one_of(&CREDENTIALS, key).is_some() => {
+                    return Err(
+                        place().error(format_args!("{key} belongs under [Socks5] or [http]"))
+                    );
+                }
+                Line::Entry(key, _) if !has_header => {
+                    return Err(place().error(format_args!("{key} must be in a section")));
                 }
                 Line::Entry(key, value) if one_of(&HOOKS, key).is_none() => {
                     let Entry { value, .. } = Entry::new(key, value, place())?;
@@ -261,9 +277,7 @@ impl<'a> Line<'a> {
 
 impl Entry {
     fn new(key: &str, raw: &str, place: Place) -> Result<Entry, Error> {
-        let quoted = ["\"\"\"", "`", "\"", "'"]
-            .iter()
-            .find_map(|quote| raw.strip_prefix(quote)?.split_once(quote).map(|(inside, _)| inside));
+        let quoted = ["\"\"\"", "`", "\"", "'"].iter().find_map(|quote| unquote(raw, quote));
         let before_comment = raw.split(['#', ';']).next().unwrap_or_default();
         let value = quoted.unwrap_or(before_comment.trim_matches(is_blank));
         let is_cut_short = quoted.is_none() && value == before_comment && value != raw;
@@ -279,6 +293,16 @@ impl Entry {
         let is_from_environment = variable.is_some();
         Ok(Entry { key: key.to_owned(), value, place, is_cut_short, is_from_environment })
     }
+}
+
+/// What is between two of `quote`, if only a comment follows. Otherwise they are part of the value.
+fn unquote<'a>(raw: &'a str, quote: &str) -> Option<&'a str> {
+    let rest = raw.strip_prefix(quote)?;
+    let ends_value = |&at: &usize| {
+        let after = rest[at + quote.len()..].trim_start_matches(is_blank);
+        after.is_empty() || after.starts_with(['#', ';'])
+    };
+    Some(&rest[..rest.match_indices(quote).map(|(at, _)| at).find(ends_value)?])
 }
 
 fn from_environment(name: &str) -> Option<Text> {

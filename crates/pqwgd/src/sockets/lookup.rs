@@ -25,9 +25,11 @@ const PATIENCE: [Duration; 4] = [
 ];
 /// How long one IP version's addresses wait for the other's, which some servers never send.
 const SECOND_ANSWER: Duration = Duration::from_millis(500);
-/// The response codes that settle a question.
+/// Response codes.
 const NO_ERROR: u8 = 0;
+const SERVER_FAILURE: u8 = 2;
 const NO_SUCH_NAME: u8 = 3;
+const REFUSED: u8 = 5;
 
 /// At least one address, IPv4 first.
 pub(super) async fn addresses(sockets: &Sockets, host: &str) -> io::Result<Vec<IpAddr>> {
@@ -38,13 +40,17 @@ pub(super) async fn addresses(sockets: &Sockets, host: &str) -> io::Result<Vec<I
     if !host.bytes().all(|byte| byte.is_ascii_graphic()) || !fits(host) {
         return Err(io::Error::new(ErrorKind::InvalidInput, "this is not a host's name"));
     }
+    let mut refusal = None;
     for name in candidates(host, &sockets.0.interface.dns_search) {
-        let found = both_versions(sockets, &name).await?;
-        if !found.is_empty() {
-            return Ok(found);
+        match both_versions(sockets, &name).await {
+            Ok(found) if found.is_empty() => {}
+            // A server may answer only for its own domains.
+            Err(error) if error.kind() == ErrorKind::Other => refusal = refusal.or(Some(error)),
+            outcome => return outcome,
         }
     }
-    Err(io::Error::new(ErrorKind::NotFound, "the tunnel's DNS has no address for this name"))
+    let unknown = "the tunnel's DNS has no address for this name";
+    Err(refusal.unwrap_or_else(|| io::Error::new(ErrorKind::NotFound, unknown)))
 }
 
 fn fits(name: &str) -> bool {
@@ -137,6 +143,8 @@ async fn exchange(
     }
     match response[3] & 0xf {
         NO_ERROR | NO_SUCH_NAME => Ok(answer.addresses),
+        SERVER_FAILURE => Err(io::Error::other("it could not look this name up")),
+        REFUSED => Err(io::Error::other("it refuses to look this name up")),
         code => Err(io::Error::other(format!("it failed with response code {code}"))),
     }
 }

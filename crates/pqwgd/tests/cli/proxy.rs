@@ -292,6 +292,10 @@ fn all_that_cannot_be_run_is_named() {
         ("WGConfig = gone.conf", "proxy.conf:1: WGConfig: no such file"),
         ("WGConfig = client.conf\n[Sock5]", "proxy.conf:2: `Sock5` is not a section"),
         ("[Interface]\nPrivateKey = $UNSET", "proxy.conf:2: PrivateKey names a variable"),
+        ("WGConfig = client.conf\nPassword = a", "proxy.conf:2: Password belongs under [Socks5]"),
+        ("WGConfig = client.conf\n[Peer]\nUsername = a", "proxy.conf:3: Username belongs under"),
+        ("WGConfig = client.conf\nPasword = a", "proxy.conf:2: Pasword must be in a section"),
+        ("[Socks5]\nWGConfig = client.conf", "proxy.conf:2: WGConfig must come before"),
         ("[Socks5]\nBindAddress = 0\n[Interface]\nMTU = 1", "proxy.conf:4: MTU"),
     ] {
         folder.write("proxy.conf", text);
@@ -384,6 +388,40 @@ fn a_stop_resets_what_is_unfinished() {
     client.read_exact(&mut [0]).unwrap();
     proxy.terminate();
     [client, stream, connecting].into_iter().for_each(assert_reset);
+}
+
+#[test]
+fn a_killed_proxy_passes_no_cut_stream_as_a_whole_one() {
+    let folder = Folder::new();
+    let (hub, server) = start_hub_and_server(&folder);
+    let proxy =
+        Proxy::start(&mut folder.command("proxy -c client.conf --http 0 --forward 0=10.0.0.1:80"));
+    let both_ends = ["HTTP", "the forward"].map(|service| {
+        let mut client = proxy.connect(service);
+        client.write_all(GET).unwrap();
+        let mut stream = accept(&server);
+        stream.write_all(b"HTTP/1.0 200 OK\r\n\r\nhalf").unwrap();
+        client.read_exact(&mut [0]).unwrap();
+        [client, stream]
+    });
+    drop((proxy, hub));
+    both_ends.into_iter().flatten().for_each(assert_reset);
+}
+
+#[test]
+fn a_password_is_taken_whole_whatever_quotes_it_holds() {
+    let folder = Folder::new();
+    drop(start_hub(&folder));
+    for (written, meant) in
+        [(r#""ab"cd"#, r#""ab"cd"#), ("'tis'nt", "'tis'nt"), ("`a`;b`", "a"), ("`a`b` # c", "a`b")]
+    {
+        let file = "WGConfig = client.conf\n[Socks5]\nBindAddress = localhost:0\nUsername = a";
+        folder.write("proxy.conf", &format!("{file}\nPassword = {written}"));
+        let proxy = Proxy::start(&mut folder.command("proxy -c proxy.conf"));
+        assert!(proxy.address("SOCKS5").is_ipv4());
+        let greeting = [b"\x05\x01\x02\x01\x01a", &[meant.len() as u8][..], meant.as_bytes()];
+        assert_eq!(ask(&mut proxy.connect("SOCKS5"), &greeting.concat(), 4), [5, 2, 1, 0]);
+    }
 }
 
 #[test]
@@ -488,12 +526,20 @@ fn settings_that_will_disappoint_are_named_at_the_start() {
     assert_eq!(empty.child.wait().unwrap().code(), Some(1));
 
     folder.write("proxy.conf", file);
-    let line = "proxy -c proxy.conf --expose 80=1 --forward 0=10.1.0.1:80";
+    let line = "proxy -c proxy.conf --expose 80=1 --forward 0=10.1.0.1:80 --forward 0=wiki:80";
     let log = Proxy::start(&mut folder.command(line)).log.clone();
-    for words in ["Username has no Password", "no PersistentKeepalive", "no peer has 10.1.0.1"] {
+    for words in
+        ["Username has no Password", "no PersistentKeepalive", "no peer has 10.1.0.1", "set DNS"]
+    {
         assert!(log.contains(words), "{log}");
     }
     folder.write("client.conf", &(folder.read("client.conf") + "PersistentKeepalive = 25"));
-    let proxy = Proxy::start(&mut folder.command("proxy -c client.conf --expose 80=1"));
+    let mut proxy = Proxy::start(&mut folder.command("proxy -c client.conf --expose 80=1"));
     assert!(!proxy.log.contains("WARN"), "{}", proxy.log);
+
+    folder.write("client.conf", &(folder.read("client.conf") + "\n[Interface]\nDNS = 10.0.0.1"));
+    kill_process(Pid::from_child(&proxy.child), Signal::HUP).unwrap();
+    proxy.wait_for("takes effect only when the proxy is restarted");
+    folder.write("client.conf", &(folder.read("client.conf") + "\n[http]\nPassword = a"));
+    Proxy::start(&mut folder.command("proxy -c proxy.conf")).wait_for("[http] is ignored");
 }

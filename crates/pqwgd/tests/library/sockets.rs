@@ -53,6 +53,8 @@ fn answer(query: &[u8], is_tcp: bool) -> Vec<u8> {
         b"\x03big\x04test\0" if !is_tcp => (0x200, None),
         b"\x03big\x04test\0" => (0, SERVER[usize::from(is_ipv6)].parse().ok()),
         b"\x06broken\x04test\0" => (2, None),
+        b"\x02db\x02eu\0" => (5, None),
+        b"\x02db\x02eu\x04corp\x04test\0" => (0, SERVER[usize::from(is_ipv6)].parse().ok()),
         _ => (3, None),
     };
     let mut response = query.to_vec();
@@ -145,6 +147,7 @@ async fn names_are_asked_of_the_tunnels_servers() {
     in_time(async {
         let found = client.lookup("big.test").await.unwrap();
         assert_eq!(found, SERVER.map(|ip| at(ip, 0).ip()));
+        assert_eq!(client.lookup("db.eu").await.unwrap(), found, "a refusal ends no search");
         let stream = client.connect_to_host("wiki", 80).await.unwrap();
         assert_eq!(stream.peer_addr(), at(SERVER[1], 80));
         for (name, kind) in [

@@ -1,8 +1,10 @@
 //! Hosts and ports, as the command line, files and the proxy's clients spell them.
 
-use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::str::FromStr;
+use std::{fmt, io};
+
+use tokio::net::lookup_host;
 
 use crate::config::Escaped;
 
@@ -48,6 +50,12 @@ impl HostPort {
     /// For the host's own sockets, which look a name up with the host's resolver.
     pub fn on_host(&self) -> (&str, u16) {
         (&self.host, self.port)
+    }
+
+    /// Where only one address can be used. `localhost` should mean 127.0.0.1, so IPv4 comes first.
+    pub async fn resolve_on_host(&self) -> io::Result<SocketAddr> {
+        let found = lookup_host(self.on_host()).await?;
+        Ok(found.min_by_key(SocketAddr::is_ipv6).ok_or(io::ErrorKind::NotFound)?)
     }
 
     /// Refuses port 0, which only a listener can ask for, and a mistyped address.

@@ -57,7 +57,7 @@ impl Services {
         let dialer = self.dialer.clone();
         // Only a warning, since a reload may bring the peer.
         if let Service::Forward { remote, .. } = &service
-            && remote.ip().is_some()
+            && (remote.ip().is_some() || dialer.sockets.interface().dns_servers.is_empty())
             && let Err(error) = dialer.resolve(remote).await
         {
             tracing::warn!("a forward leads nowhere: {error}");
@@ -80,7 +80,7 @@ impl Services {
                 self.serve(listener, move |client| forward(client, dialer.clone(), remote.clone()));
             }
             Service::Forward { local, remote, protocol: Protocol::Udp { idle } } => {
-                let socket = UdpSocket::bind(local.on_host()).await;
+                let socket = async { UdpSocket::bind(local.resolve_on_host().await?).await }.await;
                 let socket = socket.map_err(|error| cannot_listen(&local, error))?;
                 announce(&format!("the UDP forward to {remote}"), socket.local_addr()?, None);
                 self.tasks.spawn(udp::forward(udp::Socket::Host(socket), dialer, remote, idle));
@@ -162,7 +162,7 @@ async fn listen(
     what: &str,
     credentials: Option<&Credentials>,
 ) -> io::Result<TcpListener> {
-    let listener = TcpListener::bind(local.on_host()).await;
+    let listener = async { TcpListener::bind(local.resolve_on_host().await?).await }.await;
     let listener = listener.map_err(|error| cannot_listen(local, error))?;
     SockRef::from(&listener).listen(BACKLOG)?;
     announce(what, listener.local_addr()?, credentials);
@@ -184,9 +184,8 @@ fn cannot_listen(local: &HostPort, error: io::Error) -> io::Error {
 }
 
 async fn forward(client: TcpStream, dialer: Dialer, remote: HostPort) -> io::Result<()> {
-    let unconnected = scopeguard::guard((), |()| relay::reset_on_drop(&client));
+    relay::reset_on_close(&client);
     let server = dialer.connect(&remote).await?;
-    ScopeGuard::into_inner(unconnected);
     relay(&client, &server).await;
     Ok(())
 }

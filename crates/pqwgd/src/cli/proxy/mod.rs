@@ -31,8 +31,8 @@ use service::Service;
 use super::logging::{self, Destination};
 use super::run::systemd;
 use super::{Outcome, wrong_usage};
-use crate::config::Interface;
 use crate::config::wireproxy::{ProxyFile, Source};
+use crate::config::{Config, Interface};
 use crate::{Error, PeerStatus, Tunnel, sys};
 
 /// A peer that keeps sending must not keep us from stopping.
@@ -97,7 +97,7 @@ async fn serve(
     }
 
     let has_stdio = wanted.iter().any(Service::is_stdio);
-    let mut services = Services::new(Dialer { sockets, preference });
+    let mut services = Services::new(Dialer { sockets: sockets.clone(), preference });
     for service in wanted {
         services.start(service).await?;
     }
@@ -110,7 +110,7 @@ async fn serve(
             ended = services.first_to_end() => break ended.map(|()| None).map_err(Into::into),
             signal = signals.recv() => match signal {
                 // ssh ends its ProxyCommand with SIGHUP.
-                Some(SIGHUP) if !has_stdio => reload(&tunnel, has_file).await,
+                Some(SIGHUP) if !has_stdio => reload(&tunnel, sockets.interface(), has_file).await,
                 _ => break Ok(signal.filter(|_| has_stdio)),
             },
         }
@@ -121,14 +121,18 @@ async fn serve(
     outcome
 }
 
-async fn reload(tunnel: &Tunnel, has_file: bool) {
+async fn reload(tunnel: &Tunnel, in_use: &Interface, has_file: bool) {
     if !has_file {
         tracing::warn!("ignoring SIGHUP: only a tunnel in an ordinary file of its own is reloaded");
         return;
     }
-    match tunnel.reload().await {
-        Ok(()) => tracing::info!("reloaded the keys and peers"),
-        Err(error) => tracing::error!("the reload failed, and nothing changed: {error}"),
+    // The tunnel logs the outcome.
+    let Ok(()) = tunnel.reload().await else { return };
+    let Ok(Config { interface: new, .. }) = tunnel.config().await else { return };
+    if (&new.addresses, &new.dns_servers, &new.dns_search, new.mtu)
+        != (&in_use.addresses, &in_use.dns_servers, &in_use.dns_search, in_use.mtu)
+    {
+        tracing::warn!("a new Address, DNS or MTU takes effect only when the proxy is restarted");
     }
 }
 

@@ -2,11 +2,10 @@
 //! are held, and those for other targets go on.
 
 use std::future::pending;
-use std::io::{self, ErrorKind};
+use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use tokio::net::lookup_host;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
@@ -102,11 +101,7 @@ impl Resolver {
     async fn resolve(&self, target: &HostPort) -> io::Result<SocketAddr> {
         match self {
             Resolver::Tunnel(dialer) => dialer.resolve(target).await,
-            Resolver::Host => {
-                let found = lookup_host(target.on_host()).await;
-                let found = found.map_err(|error| cannot_reach(target, error))?;
-                Ok(found.min_by_key(SocketAddr::is_ipv6).ok_or(ErrorKind::NotFound)?)
-            }
+            Resolver::Host => target.resolve_on_host().await.map_err(|it| cannot_reach(target, it)),
         }
     }
 }

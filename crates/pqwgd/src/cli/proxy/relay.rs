@@ -20,6 +20,7 @@ const KEEPALIVE: Duration = Duration::from_secs(60);
 
 /// Runs until both directions have ended. A reset on either side is passed on as one.
 pub async fn relay(host: &HostStream, tunnel: &TcpStream) {
+    reset_on_close(host);
     let both = scopeguard::guard((), |()| reset(host, tunnel));
     let outcome = tokio::select! {
         biased;
@@ -64,11 +65,18 @@ async fn carry(host: &HostStream, tunnel: &TcpStream) -> io::Result<()> {
 /// Neither side may take a broken stream for a whole one.
 pub fn reset(host: &HostStream, tunnel: &TcpStream) {
     tunnel.abort();
-    reset_on_drop(host);
+    reset_on_close(host);
 }
 
-pub fn reset_on_drop(host: &HostStream) {
+/// It holds even if the process is killed.
+pub fn reset_on_close(host: &HostStream) {
     let _ = SockRef::from(host).set_linger(Some(Duration::ZERO));
+}
+
+/// Ends a whole stream. In this order, since macOS takes no option once both directions have ended.
+pub fn finish(host: &HostStream) -> io::Result<()> {
+    SockRef::from(host).set_linger(None)?;
+    SockRef::from(host).shutdown(Shutdown::Write)
 }
 
 /// Short writes leave at once, and a client that vanishes gives up its place in time.
@@ -98,7 +106,7 @@ async fn out_of_tunnel(tunnel: &TcpStream, host: &HostStream) -> io::Result<()> 
             tunnel.poll_read_with(cx, |bytes| host.try_write(bytes))
         });
         match moved.await {
-            Ok(0) => return SockRef::from(host).shutdown(Shutdown::Write),
+            Ok(0) => return finish(host),
             Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error),
             _ => {}
         }

@@ -41,6 +41,7 @@ pub struct Connection {
     window_shift: u8,
     /// The field in the other side's latest ACK.
     their_window: u16,
+    has_met_old_connection: bool,
     failure: Option<ErrorKind>,
     has_panicked: bool,
 }
@@ -84,6 +85,7 @@ impl Connection {
             window_end: Sequence(0),
             window_shift: 0,
             their_window: 0,
+            has_met_old_connection: false,
             failure: None,
             has_panicked: false,
         })
@@ -119,6 +121,12 @@ impl Connection {
                 None => this.feed(packet, now, out),
             }
             match (before, this.socket.state()) {
+                // The server had these ports in TIME-WAIT, which smoltcp's reset has just ended.
+                (State::SynSent, State::SynSent) if segment.control == TcpControl::None => {
+                    if !std::mem::replace(&mut this.has_met_old_connection, true) {
+                        this.expire_timer(now);
+                    }
+                }
                 (before, after) if before == after => {}
                 (State::SynSent, State::Closed) => {
                     this.failure = Some(ErrorKind::ConnectionRefused)

@@ -35,7 +35,7 @@ pub struct Tcp {
     due: VecDeque<Flow>,
     timers: BTreeSet<(Duration, Flow)>,
     large: usize,
-    /// Ports are taken in order, so that one comes back only long after its TIME-WAIT.
+    /// Ports are taken in order, so that few come back while the server has them in TIME-WAIT.
     last_port: u16,
 }
 

@@ -134,6 +134,21 @@ fn segment(flow: Flow, control: TcpControl, sequence: TcpSeqNumber) -> TcpRepr<'
     }
 }
 
+#[test]
+fn a_port_that_the_server_has_in_time_wait_costs_one_round_trip() {
+    let mut net = Net::new(V4);
+    net.filter = Box::new(|_, _| false);
+    let flow = net.dial(80);
+    net.wait(DELAY);
+    let old = segment(flow, TcpControl::None, TcpSeqNumber(7));
+    let old = TcpRepr { ack_number: Some(TcpSeqNumber(9)), ..old };
+    let mut flags = || -> Vec<u8> {
+        net.inject_tcp(CLIENT, flow, &old).iter().map(|packet| packet[20 + 13] & 7).collect()
+    };
+    let (syn, reset) = (2, 4);
+    assert_eq!([flags(), flags()], [vec![reset, syn], vec![reset]]);
+}
+
 /// smoltcp alone waits a second for each of these.
 #[test]
 fn no_usual_loss_waits_for_the_retransmission_timer() {

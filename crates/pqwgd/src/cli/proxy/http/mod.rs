@@ -63,6 +63,7 @@ pub async fn serve(
     };
     server.write_all(&head).await?;
     // A body may end with its connection, so a stop of the proxy must reset both sides.
+    relay::reset_on_close(&client);
     let mut both = scopeguard::guard((client, server), |both| relay::reset(&both.0, &both.1));
     let (client, server) = &mut *both;
     let outcome = exchange(client, server, &early, body).await;
@@ -241,7 +242,7 @@ async fn refuse(mut client: TcpStream, refusal: Refusal) -> io::Result<()> {
 }
 
 async fn linger(mut client: TcpStream) {
-    let _ = client.shutdown().await;
+    let _ = relay::finish(&client);
     let _ = timeout(LINGER, copy(&mut client, &mut sink())).await;
 }
 
