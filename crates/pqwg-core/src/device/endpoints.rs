@@ -129,6 +129,9 @@ impl LockedPeer<'_> {
             return;
         };
         watch.note_move(self.now);
+        if by_our_handshake {
+            watch.mtu.skip_pause(self.now);
+        }
         let endpoints = &self.state.endpoints;
         let (from, to) = (endpoints.rank(before), endpoints.rank(path));
         self.plan_trials(|failback, now| match to.cmp(&from) {

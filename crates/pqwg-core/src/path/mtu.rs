@@ -96,6 +96,11 @@ impl Mtu {
         self.not_before = now.max(self.last_round + PAUSE);
     }
 
+    /// For a change that nobody else can cause, and so needs no limit on its rate.
+    pub fn skip_pause(&mut self, now: Moment) {
+        self.not_before = now;
+    }
+
     /// Forgets all but how long a silent peer is left alone.
     pub fn rest(&mut self) {
         let patience = self.search.take().map(|search| search.round.ends);

@@ -44,7 +44,7 @@ fn keys_change_through_every_fault() {
 
 #[test]
 fn a_client_keeps_to_the_best_hub_that_works() {
-    simulate(failover::run, seeds(0..60), failover::EFFECTS);
+    simulate(failover::run, seeds(0..200), failover::EFFECTS);
 }
 
 fn simulate(
