@@ -28,9 +28,10 @@ impl LockedPeer<'_> {
         }
         self.state.path = Some(path);
         self.note_move(before, false);
-        // It may be another host, which has none of our sessions.
+        // It may be another host, which has none of our sessions. Or it may be a stale address, so
+        // until it answers the peer's packets still take us back.
         if is_another && self.chooses_endpoint() && self.state.is_connected(self.now) {
-            self.state.sessions.iter().for_each(|session| session.leave());
+            self.state.watch.iter_mut().for_each(|watch| watch.liveness.lose());
             self.restart_handshake();
         } else {
             self.restart_pending_handshake();

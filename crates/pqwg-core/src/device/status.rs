@@ -134,7 +134,11 @@ impl Tables {
             // Calls that have stopped, from a peer that goes on talking, were not that peer's.
             let is_over =
                 calls.have_stopped(now.monotonic) && state.last_heard > Some(calls.latest().time);
-            calls.are_failing() && !is_over
+            // A hub that we have left goes on calling.
+            let is_another_hub = connected
+                && state.endpoints.is_list()
+                && state.path.is_some_and(|path| path.remote != calls.latest().source);
+            calls.are_failing() && !is_over && !is_another_hub
         });
         let failure = match state.failure {
             _ if state.is_closed => None,

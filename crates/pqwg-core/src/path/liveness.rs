@@ -86,6 +86,10 @@ impl Liveness {
         matches!(self.state, State::Unproven(_) | State::Probing { .. })
     }
 
+    pub fn lose(&mut self) {
+        self.state = State::Lost { first_data: None };
+    }
+
     pub fn is_lost(&self) -> bool {
         matches!(self.state, State::Lost { .. })
     }
@@ -117,7 +121,7 @@ impl Liveness {
                 || sent.saturating_sub(in_flight) >= FEWEST_PROBES && !self.was_heard_lately(now)
         });
         if is_lost {
-            self.state = State::Lost { first_data: None };
+            self.lose();
             return Verdict::Lost;
         }
         self.state = State::Probing { sent: sent + 1, latest: now };

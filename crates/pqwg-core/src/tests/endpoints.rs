@@ -223,8 +223,39 @@ fn an_address_that_is_set_by_hand_is_called_at_once() {
         });
         assert!(network.time_to_reach(C) < 0.3, "{suite}");
         network.upload_for(60.0);
-        assert_eq!((network.endpoint(), network.moves()), (address, 0));
+        assert_eq!(network.endpoint(), address);
+        assert!(network.hosts[C].received.len() >= 600, "{suite}");
     }
+}
+
+#[test]
+fn a_stale_address_that_is_set_by_hand_gives_way_to_the_peers_next_packet() {
+    for suite in KINDS {
+        let mut network = with_hubs(suite, 1, |_| {});
+        let stale = SocketAddr::from(ELSEWHERE);
+        network.configure(A, B, |hub| {
+            (hub.endpoint, hub.endpoints) = (Some(stale), vec![vec![stale.into()]]);
+            hub.probing = Probing::On;
+        });
+        network.send_as_hub(B);
+        network.run(0.05);
+        network.hosts[B].received.clear();
+        network.upload_for(60.0);
+        assert_eq!(network.hosts[B].received.len(), 600, "{suite}");
+    }
+}
+
+#[test]
+fn calls_in_vain_from_a_hub_that_we_left_are_no_failure() {
+    let mut network = with_hubs(Suite::L3MlKem768, 2, |_| {});
+    let hub = network.hosts[B].address;
+    network.lose(move |it| it.to == hub);
+    network.time_to_reach(C);
+    network.send_as_hub(B);
+    network.upload_for(25.0);
+    let status = network.status(A, B);
+    assert!(status.unconfirmed_call.is_some());
+    assert_eq!((status.failure, status.unresponsive), (None, false));
 }
 
 #[test]
