@@ -1,7 +1,7 @@
 //! Datagrams over TCP.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 
 use pqwg_core::Suite;
 use pqwg_tests::{Bridge, Conf, Download, Host, Keys, Pair, Pinger, Process, TwoHubs};
@@ -49,8 +49,9 @@ fn every_suite_connects_in_either_version_and_again_after_a_restart() {
 fn a_client_dials_a_stopped_hub_more_often_than_it_makes_handshakes() {
     let pair = Pair::new(Suite::default().name());
     let hub = start_hub(&pair);
-    let conf = pair.b_conf().set("Endpoint", format!("tcp://{HUB}"));
-    let _client = pair.b.start_pqwgd("wg0", conf);
+    let file = pair.b.write_conf("wg0", pair.b_conf().set("Endpoint", format!("tcp://{HUB}")));
+    let client =
+        pair.b.start_until_ready(pair.b.pqwgd().args(["-v", "debug", "--config"]).arg(file));
     pair.b.wait_for_ping("10.0.0.1");
     let dials = || {
         let counters = pair.b.run("nstat -asz TcpActiveOpens");
@@ -61,6 +62,10 @@ fn a_client_dials_a_stopped_hub_more_often_than_it_makes_handshakes() {
     hub.kill();
     // All the retries of a handshake are fewer.
     wait_until("it has dialled 25 times", || dials() >= before + 25);
+    // It answers no handshake, so no retry can end the dialling first.
+    let deaf = pair.a.enter(|| TcpListener::bind(HUB)).unwrap();
+    client.wait_for_log("takes connections again");
+    drop(deaf);
     let _hub = start_hub(&pair);
     pair.a.wait_for_ping("10.0.0.2");
     assert_eq!(connections(&pair.a), 1);

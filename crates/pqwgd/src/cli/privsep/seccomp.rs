@@ -23,6 +23,7 @@ const ALLOWED: &[c_long] = &[
     libc::SYS_sendmmsg,
     libc::SYS_accept4,
     libc::SYS_getsockname,
+    libc::SYS_getpeername,
     libc::SYS_getsockopt,
     libc::SYS_close,
     // Asking for a path's MTU, and dialling on a TCP socket that the parent made.

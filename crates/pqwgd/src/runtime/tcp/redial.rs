@@ -76,6 +76,7 @@ impl Runtime {
         for (&path, it) in broken.iter_mut().filter(|(_, it)| !it.has_connected) {
             it.has_connected = connections.is_established(path);
             if it.has_connected {
+                tracing::debug!("{path} takes connections again");
                 connected.push(path);
             } else {
                 connections.want(path);
