@@ -214,8 +214,8 @@ impl Split {
                         place().error(format_args!("{key} belongs under [Socks5] or [http]"))
                     );
                 }
-                Line::Entry(key, _) if !has_header => {
-                    return Err(place().error(format_args!("{key} must be in a section")));
+                Line::Entry(..) if !has_header => {
+                    return Err(place().error("this setting must be in a section"));
                 }
                 Line::Entry(key, value) if one_of(&HOOKS, key).is_none() => {
                     let Entry { value, .. } = Entry::new(key, value, place())?;
@@ -279,8 +279,9 @@ impl Entry {
     fn new(key: &str, raw: &str, place: Place) -> Result<Entry, Error> {
         let quoted = ["\"\"\"", "`", "\"", "'"].iter().find_map(|quote| unquote(raw, quote));
         let before_comment = raw.split(['#', ';']).next().unwrap_or_default();
-        let value = quoted.unwrap_or(before_comment.trim_matches(is_blank));
-        let is_cut_short = quoted.is_none() && value == before_comment && value != raw;
+        let unquoted = before_comment.trim_end_matches(is_blank);
+        let (value, after) = quoted.unwrap_or(raw.split_at(unquoted.len()));
+        let is_cut_short = after.starts_with(['#', ';']);
         let variable = value.strip_prefix('$').filter(|name| !name.starts_with('$'));
         let value = match variable {
             Some(name) => from_environment(name).ok_or_else(|| {
@@ -295,14 +296,16 @@ impl Entry {
     }
 }
 
-/// What is between two of `quote`, if only a comment follows. Otherwise they are part of the value.
-fn unquote<'a>(raw: &'a str, quote: &str) -> Option<&'a str> {
+/// What is between two of `quote`, and what follows. If that is more than a comment, the quotes are
+/// part of the value.
+fn unquote<'a>(raw: &'a str, quote: &str) -> Option<(&'a str, &'a str)> {
     let rest = raw.strip_prefix(quote)?;
-    let ends_value = |&at: &usize| {
-        let after = rest[at + quote.len()..].trim_start_matches(is_blank);
+    let mut cuts =
+        rest.match_indices(quote).map(|(at, _)| (&rest[..at], &rest[at + quote.len()..]));
+    cuts.find(|(_, after)| {
+        let after = after.trim_start_matches(is_blank);
         after.is_empty() || after.starts_with(['#', ';'])
-    };
-    Some(&rest[..rest.match_indices(quote).map(|(at, _)| at).find(ends_value)?])
+    })
 }
 
 fn from_environment(name: &str) -> Option<Text> {

@@ -139,8 +139,8 @@ impl Tunnel {
     }
 
     /// The configuration as it runs, secrets included, to [save](Config::save) or to edit for
-    /// [`reconfigure`](Self::reconfigure). It has every change so far, `wg`'s too, but not the
-    /// addresses that peers have roamed to.
+    /// [`reconfigure`](Self::reconfigure). It has every change to keys and peers so far, but not
+    /// the addresses that peers have roamed to, nor a port or a mark that `wg` set.
     pub async fn config(&self) -> Result<Config, Error> {
         self.handle.query(Runtime::config).await
     }

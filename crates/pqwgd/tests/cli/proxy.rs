@@ -294,7 +294,7 @@ fn all_that_cannot_be_run_is_named() {
         ("[Interface]\nPrivateKey = $UNSET", "proxy.conf:2: PrivateKey names a variable"),
         ("WGConfig = client.conf\nPassword = a", "proxy.conf:2: Password belongs under [Socks5]"),
         ("WGConfig = client.conf\n[Peer]\nUsername = a", "proxy.conf:3: Username belongs under"),
-        ("WGConfig = client.conf\nPasword = a", "proxy.conf:2: Pasword must be in a section"),
+        ("WGConfig = client.conf\nPasword = a", "proxy.conf:2: this setting must be in a section"),
         ("[Socks5]\nWGConfig = client.conf", "proxy.conf:2: WGConfig must come before"),
         ("[Socks5]\nBindAddress = 0\n[Interface]\nMTU = 1", "proxy.conf:4: MTU"),
     ] {
@@ -419,6 +419,7 @@ fn a_password_is_taken_whole_whatever_quotes_it_holds() {
         folder.write("proxy.conf", &format!("{file}\nPassword = {written}"));
         let proxy = Proxy::start(&mut folder.command("proxy -c proxy.conf"));
         assert!(proxy.address("SOCKS5").is_ipv4());
+        assert_eq!(proxy.log.contains("ends the password"), meant == "a");
         let greeting = [b"\x05\x01\x02\x01\x01a", &[meant.len() as u8][..], meant.as_bytes()];
         assert_eq!(ask(&mut proxy.connect("SOCKS5"), &greeting.concat(), 4), [5, 2, 1, 0]);
     }
@@ -479,13 +480,17 @@ fn datagrams_wait_for_their_own_name_and_for_no_other() {
     let by_address = |number| vec![0, 0, 0, 1, 10, 0, 0, 1, 0, 7, number];
 
     let (socks, forwarded) = (udp_socket(), udp_socket());
-    // One more than is held.
-    for number in 0..65 {
+    for number in 0..100 {
         socks.send_to(&by_name(number), relay).unwrap();
     }
     forwarded.send_to(b"first", proxy.address("UDP forward")).unwrap();
-    assert_eq!(ask_udp(&socks, &by_address(99), relay), by_address(99));
-    proxy.wait_for("cannot reach echo.test:7: too much waits for a lookup");
+    // More than is held, to a port that does not answer.
+    let large = [&b"\0\0\0\x03\x09sink.test\0\x09"[..], &[0; 8000]].concat();
+    for _ in 0..40 {
+        socks.send_to(&large, relay).unwrap();
+        assert_eq!(ask_udp(&socks, &by_address(200), relay), by_address(200));
+    }
+    proxy.wait_for("cannot reach sink.test:9: too much waits for a lookup");
 
     thread::spawn(move || {
         let mut query = [0; 512];
@@ -496,7 +501,7 @@ fn datagrams_wait_for_their_own_name_and_for_no_other() {
         }
     });
     let mut buffer = [0; 100];
-    for number in 0..64 {
+    for number in 0..100 {
         let length = socks.recv(&mut buffer).unwrap();
         assert_eq!(buffer[..length], by_address(number));
     }

@@ -13,11 +13,11 @@ use super::address::HostPort;
 use super::dialer::{Dialer, cannot_reach};
 
 /// Of those that are remembered, and of those that are being looked up.
-const MAX_NAMES: usize = 16;
-/// For each name.
-const MAX_HELD: usize = 64;
+const MAX_NAMES: usize = 64;
 /// For all names together.
 const MAX_HELD_BYTES: usize = 256 << 10;
+/// What a datagram counts for beside its data, so that empty ones are bounded too.
+const OVERHEAD: usize = 256;
 
 #[derive(Clone)]
 pub enum Resolver {
@@ -57,13 +57,13 @@ impl Names {
     pub fn hold(&mut self, target: &HostPort, data: &[u8], sender: SocketAddr) -> io::Result<()> {
         let too_many = || cannot_reach(target, io::Error::other("too much waits for a lookup"));
         let held = self.held.iter().flat_map(|(_, datagrams)| datagrams);
-        if held.map(|it| it.data.len()).sum::<usize>() + data.len() > MAX_HELD_BYTES {
+        if held.map(|it| it.data.len() + OVERHEAD).sum::<usize>() + data.len() > MAX_HELD_BYTES {
             return Err(too_many());
         }
         let datagram = Datagram { data: data.to_vec(), sender };
         let has_room = self.held.len() < MAX_NAMES;
         match self.held.iter_mut().find(|(name, _)| name == target) {
-            Some((_, datagrams)) if datagrams.len() < MAX_HELD => datagrams.push(datagram),
+            Some((_, datagrams)) => datagrams.push(datagram),
             None if has_room => {
                 self.held.push((target.clone(), vec![datagram]));
                 let (resolver, target) = (self.resolver.clone(), target.clone());
@@ -72,7 +72,7 @@ impl Names {
                     (target, found)
                 });
             }
-            _ => return Err(too_many()),
+            None => return Err(too_many()),
         }
         Ok(())
     }

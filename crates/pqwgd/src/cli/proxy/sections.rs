@@ -101,7 +101,7 @@ impl Meaning {
     fn credentials(&mut self, section: &mut Section) -> Result<Option<Credentials>, Error> {
         let (user, password) = (take(section, "Username"), take(section, "Password"));
         if let Some(password) = password.as_ref().filter(|entry| entry.is_cut_short) {
-            let hint = "a `#` or `;` ends the password; to keep it, put the password in backticks";
+            let hint = "a `#` or `;` ends the password; to keep it, put the password in quotes of a kind that it does not hold";
             self.warnings.push(password.place.warning(hint));
         }
         let [user, password] = [&user, &password]
