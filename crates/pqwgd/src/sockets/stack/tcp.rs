@@ -18,9 +18,8 @@ use super::{free_port, in_use, random};
 pub const MAX_CONNECTIONS: usize = 4096;
 /// Connections to one listener that are opening, or wait to be accepted.
 pub const BACKLOG: usize = 256;
-/// smoltcp's buffers can't grow. So this many connections get large ones, and the rest small ones.
-const MAX_LARGE: usize = 256;
-const LARGE_BUFFER: usize = 1 << 20;
+/// smoltcp's buffers can't grow. So a connection gets the largest size of which one is left.
+const BUFFERS: [(usize, usize); 2] = [(4 << 20, 32), (1 << 20, 224)];
 const SMALL_BUFFER: usize = 128 << 10;
 /// How long a dropped connection may take to deliver its data and close.
 const LINGER: Duration = Duration::from_secs(60);
@@ -34,7 +33,8 @@ pub struct Tcp {
     /// The connections that may have something to send, in turn.
     due: VecDeque<Flow>,
     timers: BTreeSet<(Duration, Flow)>,
-    large: usize,
+    /// How many connections have each size of buffer.
+    buffers: HashMap<usize, usize>,
     /// Ports are taken in order, so that few come back while the server has them in TIME-WAIT.
     last_port: u16,
 }
@@ -68,8 +68,8 @@ struct Listener {
 
 impl Tcp {
     pub fn new(mtu: usize) -> Tcp {
-        let (entries, listeners, due, timers) = Default::default();
-        Tcp { mtu, entries, listeners, due, timers, large: 0, last_port: random() as u16 }
+        let (entries, listeners, due, timers, buffers) = Default::default();
+        Tcp { mtu, entries, listeners, due, timers, buffers, last_port: random() as u16 }
     }
 
     pub fn connect(&mut self, local: IpAddr, remote: SocketAddr) -> io::Result<Flow> {
@@ -249,18 +249,19 @@ impl Tcp {
     }
 
     fn buffer_size(&self) -> usize {
-        if self.large < MAX_LARGE { LARGE_BUFFER } else { SMALL_BUFFER }
+        let is_left = |(size, limit): &(_, _)| self.buffers.get(size).unwrap_or(&0) < limit;
+        BUFFERS.into_iter().find(is_left).map_or(SMALL_BUFFER, |(size, _)| size)
     }
 
     fn insert(&mut self, flow: Flow, connection: Connection, owner: Owner) {
-        self.large += usize::from(connection.socket.buffer_size() == LARGE_BUFFER);
+        *self.buffers.entry(connection.socket.buffer_size()).or_default() += 1;
         self.entries.insert(flow, Box::new(Entry { connection, owner, is_due: true, timer: None }));
         self.due.push_back(flow);
     }
 
     fn remove(&mut self, flow: Flow) {
         let Some(entry) = self.entries.remove(&flow) else { return };
-        self.large -= usize::from(entry.connection.socket.buffer_size() == LARGE_BUFFER);
+        self.buffers.entry(entry.connection.socket.buffer_size()).and_modify(|count| *count -= 1);
         if let Some(time) = entry.timer {
             self.timers.remove(&(time, flow));
         }

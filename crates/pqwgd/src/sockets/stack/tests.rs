@@ -15,6 +15,8 @@ const V6: [&str; 2] = ["fd00::2", "fd00::1"];
 const CLIENT: usize = 0;
 const SERVER: usize = 1;
 const MTU: usize = 1420;
+/// That of the first connections.
+const BUFFER: usize = 4 << 20;
 const DELAY: Duration = Duration::from_millis(10);
 const TICK: Duration = Duration::from_millis(1);
 
@@ -253,6 +255,19 @@ fn an_idle_connection_lasts_until_its_peer_falls_silent() {
 }
 
 #[test]
+fn only_so_many_connections_have_large_buffers_and_each_passes_its_own_on() {
+    let mut net = Net::new(V4);
+    let flows: Vec<_> = (0..300).map(|_| net.dial(81)).collect();
+    let sizes: Vec<_> = flows.iter().map(|&it| net.socket(CLIENT, it).buffer_size()).collect();
+    let runs: Vec<_> = sizes.chunk_by(PartialEq::eq).map(|run| (run[0], run.len())).collect();
+    assert_eq!(runs, [(BUFFER, 32), (1 << 20, 224), (128 << 10, 44)]);
+    net.stacks[CLIENT].tcp.release(flows[0], net.now);
+    net.wait(4 * DELAY);
+    let next = net.dial(81);
+    assert_eq!(net.socket(CLIENT, next).buffer_size(), BUFFER);
+}
+
+#[test]
 fn a_reader_that_pauses_closes_the_window_and_loses_nothing() {
     let mut net = Net::new(V4);
     let [client, server] = net.connect();
@@ -261,7 +276,7 @@ fn a_reader_that_pauses_closes_the_window_and_loses_nothing() {
         sent += net.socket(CLIENT, client).with(|it| it.send_slice(&buffer)).unwrap();
         net.tick();
     }
-    assert!(sent <= 2 << 20);
+    assert!(sent <= 2 * BUFFER);
     net.socket(CLIENT, client).with(|it| it.close());
     let mut arrived = 0;
     for _ in 0..5000 {
@@ -314,7 +329,7 @@ fn a_fin_beyond_the_window_does_not_end_the_stream() {
     let ack_number = Some(Packet::parse(&answer[0]).unwrap().tcp().unwrap().1.seq_number + 1);
     let (mut next, payload) = (TcpSeqNumber(1), &[0; 60_000][..]);
     // The last of these overruns the buffer.
-    for control in [TcpControl::None; 17].into_iter().chain([TcpControl::Fin]) {
+    for control in [TcpControl::None; BUFFER / 60_000].into_iter().chain([TcpControl::Fin]) {
         net.inject_tcp(
             SERVER,
             flow,
@@ -323,7 +338,7 @@ fn a_fin_beyond_the_window_does_not_end_the_stream() {
         next += payload.len();
     }
     let socket = net.socket(SERVER, flow);
-    assert_eq!(socket.with(|it| it.recv_slice(&mut vec![0; 2 << 20])), Ok(1 << 20));
+    assert_eq!(socket.with(|it| it.recv_slice(&mut vec![0; 2 * BUFFER])), Ok(BUFFER));
     assert_eq!(socket.with(|it| it.recv_slice(&mut [0])), Ok(0));
 }
 
