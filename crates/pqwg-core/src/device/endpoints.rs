@@ -27,14 +27,24 @@ impl LockedPeer<'_> {
             return;
         }
         self.state.path = Some(path);
+        let round_trip = self.state.watch.as_ref().and_then(|watch| watch.round_trip);
+        self.restart_pending_handshake();
         self.note_move(before, false);
-        // It may be another host, which has none of our sessions. Or it may be a stale address, so
-        // until it answers the peer's packets still take us back.
         if is_another && self.chooses_endpoint() && self.state.is_connected(self.now) {
-            self.state.watch.iter_mut().for_each(|watch| watch.liveness.lose());
+            self.check_new_address(round_trip);
+        }
+    }
+
+    /// It may be another host, which has none of our sessions. If the last one answered probes, in
+    /// this `round_trip`, they can tell. Meanwhile the peer's packets still correct a stale address.
+    fn check_new_address(&mut self, round_trip: Option<Duration>) {
+        let Some(watch) = &mut self.state.watch else { return };
+        watch.round_trip = round_trip;
+        if round_trip.is_none() {
+            watch.liveness.lose();
             self.restart_handshake();
-        } else {
-            self.restart_pending_handshake();
+        } else if watch.liveness.probe_now(self.now) {
+            self.send_probes(&[]);
         }
     }
 

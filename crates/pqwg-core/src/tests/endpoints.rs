@@ -212,16 +212,22 @@ fn a_working_endpoint_may_miss_a_few_rekeys_but_not_all() {
 }
 
 #[test]
-fn an_address_that_is_set_by_hand_is_called_at_once() {
-    for suite in KINDS {
-        let mut network = with_hubs(suite, 1, |_| {});
+fn another_hub_that_is_set_by_hand_is_soon_called() {
+    let cases = [(&[][..], false), (&[], true), (&[B, C], false), (&[B, C], true)];
+    for (suite, (stock, has_late_packet)) in
+        KINDS.into_iter().flat_map(|it| cases.map(|case| (it, case)))
+    {
+        let mut network = hubs_not_yet_called(suite, 1, stock, |_| {});
+        network.upload_for(1.0);
         let address = network.hosts[C].address;
-        network.send_as_hub(B);
+        if has_late_packet {
+            network.send_as_hub(B);
+        }
         network.configure(A, B, |hub| {
             (hub.endpoint, hub.endpoints) = (Some(address), vec![vec![address.into()]]);
             hub.probing = Probing::On;
         });
-        assert!(network.time_to_reach(C) < 0.3, "{suite}");
+        assert!(network.time_to_reach(C) < 1.5, "{suite}, {stock:?}, {has_late_packet}");
         network.upload_for(60.0);
         assert_eq!(network.endpoint(), address);
         assert!(network.hosts[C].received.len() >= 600, "{suite}");
