@@ -13,15 +13,18 @@ use super::Escaped;
 ///
 /// It displays as `FILE:LINE: cause; fix`, and never shows a key. If a file could not be read or
 /// written, its [`source`](std::error::Error::source) is the system's [`io::Error`].
-#[derive(Clone, Debug, derive_more::Display)]
+#[derive(Clone, Debug, derive_more::Display, PartialEq, Eq)]
 #[display("{}{}", Escaped(self.location()), Escaped(message))]
 pub struct Error {
     file: Option<PathBuf>,
     line: Option<usize>,
     message: String,
-    /// It is only ever read, so a panic can't leave it half changed.
-    cause: Option<Arc<AssertUnwindSafe<io::Error>>>,
+    cause: Option<Cause>,
 }
+
+/// It is only ever read, so a panic can't leave it half changed.
+#[derive(Clone, Debug)]
+struct Cause(Arc<AssertUnwindSafe<io::Error>>);
 
 impl Error {
     pub(crate) fn new(message: impl Into<String>) -> Self {
@@ -29,7 +32,7 @@ impl Error {
     }
 
     pub(super) fn caused_by(self, cause: io::Error) -> Self {
-        Self { cause: Some(Arc::new(AssertUnwindSafe(cause))), ..self }
+        Self { cause: Some(Cause(Arc::new(AssertUnwindSafe(cause)))), ..self }
     }
 
     /// Says which setting or file the cause is about.
@@ -77,18 +80,17 @@ impl Error {
 
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        Some(&self.cause.as_deref()?.0)
+        self.cause.as_ref().map(|Cause(cause)| &cause.0 as _)
     }
 }
 
-/// The message tells the cause too.
-impl PartialEq for Error {
-    fn eq(&self, other: &Error) -> bool {
-        (&self.file, self.line, &self.message) == (&other.file, other.line, &other.message)
+impl PartialEq for Cause {
+    fn eq(&self, other: &Cause) -> bool {
+        self.0.kind() == other.0.kind()
     }
 }
 
-impl Eq for Error {}
+impl Eq for Cause {}
 
 /// Something doubtful in a configuration that was accepted. It displays like an [`Error`].
 #[derive(Clone, Debug, derive_more::Display, PartialEq, Eq)]
