@@ -69,10 +69,18 @@ impl LockedPeer<'_> {
         is_probed && !self.state.endpoints.is_empty()
     }
 
-    /// Whether `path` leads elsewhere than the one in use, and ranks below it.
-    fn is_worse(&self, path: Path) -> bool {
+    /// The rank of `path` beside that of the one in use. The lesser is the better.
+    fn compare_rank(&self, path: Path) -> Option<Ordering> {
         let endpoints = &self.state.endpoints;
-        self.state.path.is_some_and(|in_use| endpoints.rank(path) > endpoints.rank(in_use))
+        Some(endpoints.rank(path).cmp(&endpoints.rank(self.state.path?)))
+    }
+
+    pub fn is_preferred(&self, path: Path) -> bool {
+        self.compare_rank(path) == Some(Ordering::Less)
+    }
+
+    fn is_worse(&self, path: Path) -> bool {
+        self.compare_rank(path) == Some(Ordering::Greater)
     }
 
     pub fn is_in_use(&self, path: Path) -> bool {

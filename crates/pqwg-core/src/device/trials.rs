@@ -56,10 +56,6 @@ impl LockedPeer<'_> {
         is_judged && !self.state.sessions.is_empty()
     }
 
-    fn is_preferred(&self, path: Path) -> bool {
-        self.preferred_paths().iter().any(|it| it.has_endpoint_of(path))
-    }
-
     pub fn add_candidate(&mut self, session: Arc<Session>, path: Path) {
         session.leave();
         self.state.retries.candidates.push(session.local_sid);
