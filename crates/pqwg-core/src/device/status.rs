@@ -135,9 +135,13 @@ impl Tables {
             let is_over =
                 calls.have_stopped(now.monotonic) && state.last_heard > Some(calls.latest().time);
             // A hub that we have left goes on calling.
+            let caller = calls.latest().source;
+            let is_listed = state.endpoints.paths().any(|path| path.remote == caller);
             let is_another_hub = connected
                 && state.endpoints.is_list()
-                && state.path.is_some_and(|path| path.remote != calls.latest().source);
+                && state.path.is_some_and(|Path { remote, .. }| {
+                    remote.ip() != caller.ip() || remote != caller && is_listed
+                });
             calls.are_failing() && !is_over && !is_another_hub
         });
         let failure = match state.failure {
@@ -161,7 +165,8 @@ impl Tables {
             own_key_in_use: own_key.filter(|_| state.last_handshake.is_some()),
             key_change: state.key_change(now),
             path: state.path,
-            round_trip: watch.and_then(|watch| watch.round_trip),
+            // An address that is set by hand borrows the last one's, until it answers.
+            round_trip: watch.and_then(|watch| watch.round_trip.filter(|_| watch.speaks_probes())),
             path_mtu: watch.and_then(|watch| Some(watch.mtu.limit?.datagram + headers?)),
             packet_limit: watch.and_then(|watch| watch.packet_limit()),
         })

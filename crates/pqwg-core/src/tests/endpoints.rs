@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use super::network::*;
-use crate::{Event, Path, PeerConfig, Probing, Protocol, Suite};
+use crate::{Event, Failure, Path, PeerConfig, Probing, Protocol, Suite};
 
 /// A second hub, with the key of B.
 pub const C: usize = 2;
@@ -238,16 +238,20 @@ fn another_hub_that_is_set_by_hand_is_soon_called() {
 fn a_stale_address_that_is_set_by_hand_gives_way_to_the_peers_next_packet() {
     for suite in KINDS {
         let mut network = with_hubs(suite, 1, |_| {});
+        network.upload_for(2.0);
+        assert!(network.status(A, B).round_trip.is_some());
         let stale = SocketAddr::from(ELSEWHERE);
         network.configure(A, B, |hub| {
             (hub.endpoint, hub.endpoints) = (Some(stale), vec![vec![stale.into()]]);
             hub.probing = Probing::On;
         });
+        assert_eq!(network.status(A, B).round_trip, None, "nobody has answered there");
         network.send_as_hub(B);
         network.run(0.05);
         network.hosts[B].received.clear();
         network.upload_for(60.0);
         assert_eq!(network.hosts[B].received.len(), 600, "{suite}");
+        assert!(network.status(A, B).round_trip.is_some());
     }
 }
 
@@ -262,6 +266,19 @@ fn calls_in_vain_from_a_hub_that_we_left_are_no_failure() {
     let status = network.status(A, B);
     assert!(status.unconfirmed_call.is_some());
     assert_eq!((status.failure, status.unresponsive), (None, false));
+}
+
+#[test]
+fn calls_in_vain_from_another_port_of_the_hub_in_use_are_a_failure() {
+    let mut network = with_hubs(Suite::L3MlKem768, 2, |_| {});
+    network.restart(B);
+    network.hosts[B].address.set_port(7);
+    let (moved, other) = (network.hosts[B].address, network.hosts[C].address);
+    network.lose(move |it| it.to == moved || it.to == other);
+    network.dial(B, A, |_| {});
+    network.send_as_hub(B);
+    network.run(25.0);
+    assert_eq!(network.status(A, B).failure, Some(Failure::Unconfirmed));
 }
 
 #[test]
