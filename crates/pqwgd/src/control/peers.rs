@@ -70,7 +70,7 @@ impl Control {
         }
         let named = each_once(peers.iter().map(|it| it.key.fingerprint()).chain(removed.clone()))?;
         self.check_added(&peers, &added, &named)?;
-        self.check_keys(&peers, &named)?;
+        self.check_keys(&peers, |peer| named.contains(&peer))?;
         drop_repeated_prefixes(&mut peers);
 
         plan.set = peers.iter().map(|peer| self.update_to(peer)).collect();
@@ -120,17 +120,17 @@ impl Control {
         Ok(())
     }
 
-    /// As in a file, no two peers share a key, be it a next one or a guest's. The `named` peers
-    /// give up those that they have now.
-    fn check_keys(
+    /// As in a file, no two peers share a key, be it a next one or a guest's. Those that a
+    /// peer has now don't count if it `gives_them_up`.
+    pub(super) fn check_keys(
         &self,
         peers: &[Peer],
-        named: &HashSet<Fingerprint>,
+        gives_them_up: impl Fn(Fingerprint) -> bool,
     ) -> Result<(), config::Error> {
         let holders = |key| self.overlay.holders(key).chain(self.configured.holders(key));
         let with_running = peers.iter().find_map(|peer| {
             let other =
-                validate::names_of(peer).flat_map(holders).find(|it| !named.contains(it))?;
+                validate::names_of(peer).flat_map(holders).find(|&it| !gives_them_up(it))?;
             Some((other, peer))
         });
         let with_another = || {

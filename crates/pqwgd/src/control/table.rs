@@ -22,7 +22,7 @@ pub(super) struct TableChange {
 }
 
 impl TableChange {
-    fn touched(&self) -> impl Iterator<Item = Fingerprint> {
+    pub fn touched(&self) -> impl Iterator<Item = Fingerprint> {
         self.set.iter().map(|peer| peer.key.fingerprint()).chain(self.remove.iter().copied())
     }
 }

@@ -221,6 +221,9 @@ impl Drafts<'_> {
             }
         }
         plan.overlay.remove.clone_from(&plan.actions.removed);
+        let touched: HashSet<_> = plan.overlay.touched().collect();
+        let gives_them_up = |peer| touched.contains(&peer) || control.peer(peer).is_none();
+        control.check_keys(&plan.overlay.set, gives_them_up)?;
         Ok(plan)
     }
 }

@@ -100,6 +100,22 @@ async fn a_request_with_one_bad_line_changes_nothing() {
 }
 
 #[tokio::test]
+async fn no_peer_is_given_the_next_key_of_another() {
+    let bench = Bench::new().await;
+    let (mut moving, next) = (Identity::new(3).peer(), Identity::new(4));
+    moving.next_key = Some(next.key.public_key().into());
+    let (old, new) = (peer(moving.key.fingerprint()), peer(next.fingerprint()));
+    bench.hub.tunnel.set_peer(moving).await.unwrap();
+
+    assert_eq!(bench.set(&new).await, REFUSED);
+    assert_eq!(bench.setconf(&format!("{old}{new}")).await, REFUSED);
+    assert_eq!(bench.set(&format!("{old}remove=true\n{new}")).await, OK);
+    assert_eq!(bench.set(&format!("{new}allowed_ip=10.0.0.4/32\n")).await, OK);
+    assert_eq!(bench.set(&old).await, REFUSED, "it would come back with its next key");
+    assert_eq!(bench.setconf(&old).await, OK);
+}
+
+#[tokio::test]
 async fn setconf_with_25000_peers_spares_a_live_one() {
     let bench = Bench::new().await;
     let before = bench.hub.view_of(&bench.client.id).await;
