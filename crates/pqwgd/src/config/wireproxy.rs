@@ -12,6 +12,7 @@ use pqwg_core::Prefix;
 
 use super::error::quote;
 use super::parser::{Parser, Purpose, others_can_read};
+use super::syntax::Lines;
 use super::text::{Text, is_blank, read_file};
 use super::{Config, Error, Warning, limits};
 use crate::sys::file::folder_of;
@@ -100,6 +101,10 @@ impl ProxyFile {
             allow_all_by_default(&mut config, &has_allowed_ips);
             return Ok(ProxyFile { tunnel: Source::Values(config), sections, warnings });
         };
+        // The parser never sees these lines, and one may be a password that lost its way.
+        if let Some(mistake) = Lines::new(&tunnel).find_map(Result::err) {
+            return Err(mistake.in_file(path));
+        }
         if !tunnel.trim().is_empty() {
             let unused = "WGConfig gives the tunnel, so [Interface] and [Peer] here are not used";
             warnings.push(wg_config.place.warning(unused));
@@ -110,6 +115,9 @@ impl ProxyFile {
         let text = read_file(&other, limits::FILE)
             .map_err(|error| wg_config.place.error(error.about(WG_CONFIG)))?;
         let inner = Split::new(&text, &other)?;
+        warnings.extend(inner.wg_config.map(|Entry { place, .. }| {
+            place.warning("WGConfig is ignored in a file that WGConfig names")
+        }));
         warnings.extend(inner.warnings);
         warnings.extend(inner.sections.first().map(|Section { name, place, .. }| {
             place.warning(format_args!("[{name}] is ignored in a file that WGConfig names"))
@@ -165,7 +173,10 @@ impl Split {
             let place = || Place(path.to_owned(), index + 1);
             match Line::new(raw) {
                 Line::Blank => {}
-                Line::Header(name) => {
+                Line::Header(_, after) if !is_comment(after) => {
+                    return Err(place().error("a section's name must be alone on its line"));
+                }
+                Line::Header(name, _) => {
                     let own = one_of(&SECTIONS, name);
                     (has_header, is_in_section) = (true, own.is_some());
                     if let Some(name) = own {
@@ -194,11 +205,13 @@ impl Split {
                     }
                     section.entries.push(entry);
                 }
-                Line::Other if is_in_section => {
+                Line::Other if is_in_section || !has_header => {
                     return Err(place().error("this is not a setting; write `Key = value`"));
                 }
                 Line::Entry(key, value) if key.eq_ignore_ascii_case(WG_CONFIG) => {
-                    split.wg_config = Some(Entry::new(key, value, place())?);
+                    if split.wg_config.replace(Entry::new(key, value, place())?).is_some() {
+                        return Err(place().error("WGConfig is given twice; remove one"));
+                    }
                 }
                 Line::Entry(key, _) if one_of(&HEALTH_CHECKS, key).is_some() => {
                     let why = "there is no /readyz; `Metrics` serves each peer's state";
@@ -208,7 +221,6 @@ impl Split {
                             .push(place().warning(format_args!("{key} is ignored: {why}")));
                     }
                 }
-                // Beside `WGConfig`, our parser would not see these, and the proxy might run open.
                 Line::Entry(key, _) if one_of(&CREDENTIALS, key).is_some() => {
                     return Err(
                         place().error(format_args!("{key} belongs under [Socks5] or [http]"))
@@ -237,7 +249,8 @@ impl Split {
 
 enum Line<'a> {
     Blank,
-    Header(&'a str),
+    /// The name, and what follows its bracket.
+    Header(&'a str, &'a str),
     /// The value still has its quotes and its comment.
     Entry(&'a str, &'a str),
     Other,
@@ -246,11 +259,11 @@ enum Line<'a> {
 impl<'a> Line<'a> {
     fn new(line: &'a str) -> Line<'a> {
         let line = line.trim_matches(is_blank);
-        if line.is_empty() || line.starts_with(['#', ';']) {
+        if is_comment(line) {
             return Line::Blank;
         }
-        if let Some((name, _)) = line.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
-            return Line::Header(name.trim_matches(is_blank));
+        if let Some((name, after)) = line.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
+            return Line::Header(name.trim_matches(is_blank), after);
         }
         let Some((key, value)) = line.split_once('=') else { return Line::Other };
         let (key, value) = (key.trim_matches(is_blank), value.trim_matches(is_blank));
@@ -263,7 +276,9 @@ impl<'a> Line<'a> {
     fn is_wireproxys(&self) -> bool {
         match *self {
             // A misspelt one too, so that its error lists these sections.
-            Line::Header(name) => one_of(&TUNNEL_SECTIONS, &Text::without_blanks(name)).is_none(),
+            Line::Header(name, _) => {
+                one_of(&TUNNEL_SECTIONS, &Text::without_blanks(name)).is_none()
+            }
             Line::Entry(key, value) => {
                 let may_start_with_dollar = one_of(&HOOKS, key).or(one_of(&["Name"], key));
                 key.eq_ignore_ascii_case(WG_CONFIG)
@@ -300,12 +315,16 @@ impl Entry {
 /// part of the value.
 fn unquote<'a>(raw: &'a str, quote: &str) -> Option<(&'a str, &'a str)> {
     let rest = raw.strip_prefix(quote)?;
-    let mut cuts =
-        rest.match_indices(quote).map(|(at, _)| (&rest[..at], &rest[at + quote.len()..]));
-    cuts.find(|(_, after)| {
-        let after = after.trim_start_matches(is_blank);
-        after.is_empty() || after.starts_with(['#', ';'])
+    rest.char_indices().find_map(|(at, _)| {
+        let after = rest[at..].strip_prefix(quote)?;
+        is_comment(after).then(|| (&rest[..at], after))
     })
+}
+
+/// Or nothing at all.
+fn is_comment(text: &str) -> bool {
+    let text = text.trim_start_matches(is_blank);
+    text.is_empty() || text.starts_with(['#', ';'])
 }
 
 fn from_environment(name: &str) -> Option<Text> {

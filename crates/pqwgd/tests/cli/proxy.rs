@@ -11,6 +11,7 @@ use std::time::Duration;
 use std::{io, thread};
 
 use pqwgd::Suite;
+use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::process::{Pid, Signal, kill_process};
 use socket2::SockRef;
 
@@ -295,11 +296,19 @@ fn all_that_cannot_be_run_is_named() {
         ("WGConfig = client.conf\nPassword = a", "proxy.conf:2: Password belongs under [Socks5]"),
         ("WGConfig = client.conf\n[Peer]\nUsername = a", "proxy.conf:3: Username belongs under"),
         ("WGConfig = client.conf\nPasword = a", "proxy.conf:2: this setting must be in a section"),
+        ("WGConfig = client.conf\nPassword hunter2", "proxy.conf:2: this is not a setting"),
+        ("WGConfig = client.conf\n[Peer]\nPassword: hunter2", "proxy.conf:3: this is not a"),
+        ("WGConfig = client.conf\n[Peer]\nPasword = hunter2", "proxy.conf:3: unknown key"),
+        ("WGConfig = client.conf\n[http] Password = hunter2", "proxy.conf:2: a section's name"),
+        ("WGConfig = client.conf\nWGConfig = b", "proxy.conf:2: WGConfig is given twice"),
         ("[Socks5]\nWGConfig = client.conf", "proxy.conf:2: WGConfig must come before"),
         ("[Socks5]\nBindAddress = 0\n[Interface]\nMTU = 1", "proxy.conf:4: MTU"),
     ] {
         folder.write("proxy.conf", text);
-        folder.fail("proxy -c proxy.conf --http 0", 1, words);
+        // With our own address, a file that is wrongly taken does not leave a proxy running.
+        let ran = folder.feed("proxy -c proxy.conf --stdio 10.0.0.2:80", "");
+        assert!(ran.stderr.contains(words), "{text}: {}", ran.stderr);
+        assert!(ran.code == Some(1) && !ran.stderr.contains("hunter2"));
     }
     folder.write("proxy.conf", &(folder.read("client.conf") + "[Sock5]\nBindAddress = 0"));
     folder.fail("proxy -c proxy.conf", 1, "proxy.conf:8: `Sock5` is not a section");
@@ -317,15 +326,17 @@ const STDIO: &str = "proxy -c client.conf --stdio 10.0.0.1:80";
 const GET: &[u8] = b"GET http://10.0.0.1/ HTTP/1.0\r\n\r\n";
 
 #[test]
-fn standard_input_outlasts_the_servers_half() {
+fn standard_input_of_any_kind_outlasts_the_servers_half() {
     let folder = Folder::new();
     let (_hub, server) = start_hub_and_server(&folder);
-    for is_one_socket in [false, true] {
+    for (is_one_socket, is_nonblocking) in [(false, false), (true, false), (false, true)] {
         let (output, their_output) = UnixStream::pair().unwrap();
         let (mut input, their_input) = match is_one_socket {
             true => (output.try_clone().unwrap(), their_output.try_clone().unwrap()),
             false => UnixStream::pair().unwrap(),
         };
+        their_input.set_nonblocking(is_nonblocking).unwrap();
+        let shared = their_input.try_clone().unwrap();
         let [their_input, their_output] = [their_input, their_output].map(OwnedFd::from);
         let mut proxy = Proxy::spawn(folder.command(STDIO).stdin(their_input).stdout(their_output));
         let mut stream = accept(&server);
@@ -337,6 +348,7 @@ fn standard_input_outlasts_the_servers_half() {
         input.shutdown(Shutdown::Write).unwrap();
         assert_eq!(io::read_to_string(stream).unwrap(), "late");
         assert!(proxy.child.wait().unwrap().success());
+        assert_eq!(fcntl_getfl(shared).unwrap().contains(OFlags::NONBLOCK), is_nonblocking);
     }
 }
 
@@ -412,14 +424,21 @@ fn a_killed_proxy_passes_no_cut_stream_as_a_whole_one() {
 fn a_password_is_taken_whole_whatever_quotes_it_holds() {
     let folder = Folder::new();
     drop(start_hub(&folder));
-    for (written, meant) in
-        [(r#""ab"cd"#, r#""ab"cd"#), ("'tis'nt", "'tis'nt"), ("`a`;b`", "a"), ("`a`b` # c", "a`b")]
-    {
+    for (written, meant) in [
+        (r#""ab"cd"#, r#""ab"cd"#),
+        ("'tis'nt", "'tis'nt"),
+        ("`a`;b`", "a"),
+        ("`a`b` # c", "a`b"),
+        (r#""""a"""""#, r#"a""#),
+        (r#"""""é;""""" # c"#, r#""é;"""#),
+        ("first\npassword = second", "first"),
+    ] {
         let file = "WGConfig = client.conf\n[Socks5]\nBindAddress = localhost:0\nUsername = a";
         folder.write("proxy.conf", &format!("{file}\nPassword = {written}"));
         let proxy = Proxy::start(&mut folder.command("proxy -c proxy.conf"));
         assert!(proxy.address("SOCKS5").is_ipv4());
         assert_eq!(proxy.log.contains("ends the password"), meant == "a");
+        assert_eq!(proxy.log.contains("proxy.conf:6: password is repeated"), meant == "first");
         let greeting = [b"\x05\x01\x02\x01\x01a", &[meant.len() as u8][..], meant.as_bytes()];
         assert_eq!(ask(&mut proxy.connect("SOCKS5"), &greeting.concat(), 4), [5, 2, 1, 0]);
     }

@@ -1,5 +1,6 @@
 //! What the sections of a wireproxy file mean.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use super::address::{self, HostPort};
@@ -22,6 +23,7 @@ impl Meaning {
     pub fn of(sections: Vec<Section>) -> Meaning {
         let mut meaning = Meaning::default();
         for mut section in sections {
+            meaning.warn_of_repeats(&section);
             meaning.set_aside_unsupported(&mut section);
             match meaning.read(&mut section) {
                 Ok(()) => meaning.errors.extend(section.entries.iter().map(|entry| {
@@ -33,6 +35,17 @@ impl Meaning {
             }
         }
         meaning
+    }
+
+    fn warn_of_repeats(&mut self, section: &Section) {
+        let mut seen = HashSet::new();
+        let mut entries = section.entries.iter();
+        if let Some(Entry { key, place, .. }) =
+            entries.find(|it| !seen.insert(it.key.to_lowercase()))
+        {
+            let repeat = format_args!("{key} is repeated, and only the first in a section counts");
+            self.warnings.push(place.warning(repeat));
+        }
     }
 
     fn set_aside_unsupported(&mut self, section: &mut Section) {

@@ -3,8 +3,11 @@
 use std::fs::File;
 use std::future::poll_fn;
 use std::io::{self, ErrorKind, Read};
+use std::os::fd::BorrowedFd;
 use std::pin::pin;
 
+use rustix::fs::{OFlags, fcntl_getfl};
+use rustix::io::ioctl_fionbio;
 use rustix::net::{Shutdown, shutdown};
 use scopeguard::ScopeGuard;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, stdin, stdout};
@@ -19,6 +22,7 @@ const BUFFER: usize = 128 << 10;
 /// Runs until both directions have ended. Any other end, a signal's too, resets the connection.
 pub async fn join(dialer: Dialer, remote: HostPort) -> io::Result<()> {
     let server = dialer.connect(&remote).await?;
+    let _modes = (make_blocking(rustix::stdio::stdin())?, make_blocking(rustix::stdio::stdout())?);
     let unfinished = scopeguard::guard((), |()| server.abort());
     let (mut receive, mut send) = (pin!(receive(&server)), pin!(send(&server)));
     let outcome = tokio::select! {
@@ -42,6 +46,17 @@ pub async fn join(dialer: Dialer, remote: HostPort) -> io::Result<()> {
     outcome.map_err(|error| explain(error, remote))?;
     ScopeGuard::into_inner(unfinished);
     Ok(())
+}
+
+/// tokio reads and writes these on threads that expect to block. Our parent may share their mode, so
+/// dropping the result puts that back.
+fn make_blocking(descriptor: BorrowedFd<'_>) -> io::Result<Option<impl Drop + use<>>> {
+    if !fcntl_getfl(descriptor)?.contains(OFlags::NONBLOCK) {
+        return Ok(None);
+    }
+    let copy = descriptor.try_clone_to_owned()?;
+    ioctl_fionbio(&copy, false)?;
+    Ok(Some(scopeguard::guard(copy, |copy| _ = ioctl_fionbio(copy, true))))
 }
 
 async fn receive(server: &TcpStream) -> io::Result<()> {
