@@ -301,6 +301,7 @@ fn all_that_cannot_be_run_is_named() {
         ("WGConfig = client.conf\n[Peer]\nPasword = hunter2", "proxy.conf:3: unknown key"),
         ("WGConfig = client.conf\n[http] Password = hunter2", "proxy.conf:2: a section's name"),
         ("WGConfig = client.conf\nWGConfig = b", "proxy.conf:2: WGConfig is given twice"),
+        ("WGConfig = client.conf\n[http]\nBindAddress = 0\nhunter2==", ":4: [http] has no such"),
         ("[Socks5]\nWGConfig = client.conf", "proxy.conf:2: WGConfig must come before"),
         ("[Socks5]\nBindAddress = 0\n[Interface]\nMTU = 1", "proxy.conf:4: MTU"),
     ] {
@@ -329,13 +330,16 @@ const GET: &[u8] = b"GET http://10.0.0.1/ HTTP/1.0\r\n\r\n";
 fn standard_input_of_any_kind_outlasts_the_servers_half() {
     let folder = Folder::new();
     let (_hub, server) = start_hub_and_server(&folder);
-    for (is_one_socket, is_nonblocking) in [(false, false), (true, false), (false, true)] {
+    for (is_one_socket, is_nonblocking) in
+        [(false, false), (true, false), (false, true), (true, true)]
+    {
         let (output, their_output) = UnixStream::pair().unwrap();
         let (mut input, their_input) = match is_one_socket {
             true => (output.try_clone().unwrap(), their_output.try_clone().unwrap()),
             false => UnixStream::pair().unwrap(),
         };
         their_input.set_nonblocking(is_nonblocking).unwrap();
+        their_output.set_nonblocking(is_nonblocking).unwrap();
         let shared = their_input.try_clone().unwrap();
         let [their_input, their_output] = [their_input, their_output].map(OwnedFd::from);
         let mut proxy = Proxy::spawn(folder.command(STDIO).stdin(their_input).stdout(their_output));
@@ -441,6 +445,18 @@ fn a_password_is_taken_whole_whatever_quotes_it_holds() {
         assert_eq!(proxy.log.contains("proxy.conf:6: password is repeated"), meant == "first");
         let greeting = [b"\x05\x01\x02\x01\x01a", &[meant.len() as u8][..], meant.as_bytes()];
         assert_eq!(ask(&mut proxy.connect("SOCKS5"), &greeting.concat(), 4), [5, 2, 1, 0]);
+    }
+}
+
+#[test]
+fn credentials_that_leave_the_proxy_open_draw_a_warning() {
+    let folder = Folder::new();
+    drop(start_hub(&folder));
+    let start = "WGConfig = client.conf\n[Socks5]\nBindAddress = 0\nBindAddress = 0\n";
+    folder.write("proxy.conf", &format!("{start}Username = ''\nUsername = ann"));
+    let log = &Proxy::start(&mut folder.command("proxy -c proxy.conf")).log;
+    for words in [":2: Username and Password are empty", ":4: BindAddress is", ":6: Username is"] {
+        assert!(log.contains(words), "{log}");
     }
 }
 

@@ -1,6 +1,6 @@
 //! What the sections of a wireproxy file mean.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::time::Duration;
 
 use super::address::{self, HostPort};
@@ -26,11 +26,9 @@ impl Meaning {
             meaning.warn_of_repeats(&section);
             meaning.set_aside_unsupported(&mut section);
             match meaning.read(&mut section) {
-                Ok(()) => meaning.errors.extend(section.entries.iter().map(|entry| {
-                    let (key, name) = (&entry.key, section.name);
-                    let known = keys_of(name);
-                    entry.place.error(format_args!("[{name}] has no key {key}; it takes {known}"))
-                })),
+                Ok(()) => meaning
+                    .errors
+                    .extend(section.entries.iter().map(|entry| unknown_key(entry, section.name))),
                 Err(error) => meaning.errors.push(error),
             }
         }
@@ -38,13 +36,13 @@ impl Meaning {
     }
 
     fn warn_of_repeats(&mut self, section: &Section) {
-        let mut seen = HashSet::new();
-        let mut entries = section.entries.iter();
-        if let Some(Entry { key, place, .. }) =
-            entries.find(|it| !seen.insert(it.key.to_lowercase()))
-        {
-            let repeat = format_args!("{key} is repeated, and only the first in a section counts");
-            self.warnings.push(place.warning(repeat));
+        let mut counts = HashMap::<_, usize>::new();
+        for Entry { key, place, .. } in &section.entries {
+            if *counts.entry(key.to_lowercase()).and_modify(|it| *it += 1).or_insert(1) == 2 {
+                let repeat =
+                    format_args!("{key} is repeated, and only the first in a section counts");
+                self.warnings.push(place.warning(repeat));
+            }
         }
     }
 
@@ -117,6 +115,7 @@ impl Meaning {
             let hint = "a `#` or `;` ends the password; to keep it, put the password in quotes of a kind that it does not hold";
             self.warnings.push(password.place.warning(hint));
         }
+        let has_either = user.is_some() || password.is_some();
         let [user, password] = [&user, &password]
             .map(|entry| entry.as_ref().map_or(&[][..], |it| it.value.as_bytes()));
         if !user.is_empty() && password.is_empty() {
@@ -124,13 +123,23 @@ impl Meaning {
             self.warnings.push(section.place.warning(risk));
         }
         match (user, password) {
-            ([], []) => Ok(None),
+            ([], []) => {
+                let risk = "Username and Password are empty, so every client is let in";
+                self.warnings.extend(has_either.then(|| section.place.warning(risk)));
+                Ok(None)
+            }
             ([], _) => Err(section.place.error("Password needs a Username")),
             _ => Credentials::new(user, password).map(Some).ok_or_else(|| {
                 section.place.error("Username and Password have at most 255 bytes each")
             }),
         }
     }
+}
+
+fn unknown_key(Entry { key, value, place, .. }: &Entry, section: &str) -> Error {
+    // What ends in `=` may be a password in base64.
+    let key = if value.trim_matches('=').is_empty() { "such key" } else { &format!("key {key}") };
+    place.error(format_args!("[{section}] has no {key}; it takes {}", keys_of(section)))
 }
 
 fn keys_of(section: &str) -> &'static str {

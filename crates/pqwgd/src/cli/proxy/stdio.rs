@@ -22,7 +22,8 @@ const BUFFER: usize = 128 << 10;
 /// Runs until both directions have ended. Any other end, a signal's too, resets the connection.
 pub async fn join(dialer: Dialer, remote: HostPort) -> io::Result<()> {
     let server = dialer.connect(&remote).await?;
-    let _modes = (make_blocking(rustix::stdio::stdin())?, make_blocking(rustix::stdio::stdout())?);
+    // Before that of the output, which may be the same socket and is given back earlier.
+    let _mode = make_blocking(rustix::stdio::stdin())?;
     let unfinished = scopeguard::guard((), |()| server.abort());
     let (mut receive, mut send) = (pin!(receive(&server)), pin!(send(&server)));
     let outcome = tokio::select! {
@@ -49,7 +50,7 @@ pub async fn join(dialer: Dialer, remote: HostPort) -> io::Result<()> {
 }
 
 /// tokio reads and writes these on threads that expect to block. Our parent may share their mode, so
-/// dropping the result puts that back.
+/// dropping the result puts that back. Until then, it keeps the file open.
 fn make_blocking(descriptor: BorrowedFd<'_>) -> io::Result<Option<impl Drop + use<>>> {
     if !fcntl_getfl(descriptor)?.contains(OFlags::NONBLOCK) {
         return Ok(None);
@@ -60,6 +61,7 @@ fn make_blocking(descriptor: BorrowedFd<'_>) -> io::Result<Option<impl Drop + us
 }
 
 async fn receive(server: &TcpStream) -> io::Result<()> {
+    let _mode = make_blocking(rustix::stdio::stdout())?;
     let (mut output, mut buffer) = (stdout(), vec![0; BUFFER]);
     loop {
         let read =
