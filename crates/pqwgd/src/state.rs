@@ -61,6 +61,10 @@ impl Promotions {
         self.0.extend(next.map(|next| (peer.key.fingerprint(), next)));
     }
 
+    pub fn old_keys(&self) -> Vec<Fingerprint> {
+        self.0.keys().copied().collect()
+    }
+
     pub fn extend(&mut self, more: Promotions) {
         self.0.extend(more.0);
     }

@@ -20,12 +20,18 @@ use super::{Config, Endpoint, Error, Interface, Peer};
 /// that it came from.
 ///
 /// `baseline` is what the file held when it was last loaded. Without one, it is taken as unchanged.
-pub(crate) fn save(path: &Path, live: &Config, baseline: Option<&Config>) -> Result<(), Error> {
+/// The `promoted` peers in it run under their next keys.
+pub(crate) fn save(
+    path: &Path,
+    live: &Config,
+    baseline: Option<&Config>,
+    promoted: &HashSet<Fingerprint>,
+) -> Result<(), Error> {
     let mut editor = FileEditor::open(path)?;
     let saved = &editor.config().clone();
     let base = baseline.unwrap_or(saved);
     let base_peers = by_key(base);
-    let live = &under_their_old_keys(live, base);
+    let live = &under_their_old_keys(live, base, promoted);
     let is_new = |peer: &Peer| !base_peers.contains_key(&peer.key.fingerprint());
 
     for &suite in Suite::ALL.iter() {
@@ -64,12 +70,12 @@ pub(crate) fn save(path: &Path, live: &Config, baseline: Option<&Config>) -> Res
 }
 
 /// A peer that was promoted while `KeyUpdates` was off is still in the file under its old key.
-fn under_their_old_keys(live: &Config, base: &Config) -> Config {
-    let promoted =
-        base.peers.iter().filter_map(|it| Some((it.next_key.as_ref()?.fingerprint(), &it.key)));
-    let (promoted, mut live): (HashMap<_, _>, _) = (promoted.collect(), live.clone());
+fn under_their_old_keys(live: &Config, base: &Config, promoted: &HashSet<Fingerprint>) -> Config {
+    let promoted = base.peers.iter().filter(|it| promoted.contains(&it.key.fingerprint()));
+    let old_keys = promoted.filter_map(|it| Some((it.next_key.as_ref()?.fingerprint(), &it.key)));
+    let (old_keys, mut live): (HashMap<_, _>, _) = (old_keys.collect(), live.clone());
     for peer in &mut live.peers {
-        if let Some(&old) = promoted.get(&peer.key.fingerprint()) {
+        if let Some(&old) = old_keys.get(&peer.key.fingerprint()) {
             peer.key = old.clone();
         }
     }

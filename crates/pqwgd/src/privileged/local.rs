@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use nix::sys::socket::SockaddrStorage;
 use parking_lot::Mutex;
-use pqwg_core::{PrivateKey, Suite};
+use pqwg_core::{Fingerprint, PrivateKey, Suite};
 use socket2::Socket;
 
 use super::monitor::Monitor;
@@ -435,7 +435,12 @@ impl Privileged for Local {
         }
     }
 
-    fn save(&self, classical_key: Option<PrivateKey>, peers: Vec<Peer>) -> Result<(), Error> {
+    fn save(
+        &self,
+        classical_key: Option<PrivateKey>,
+        peers: Vec<Peer>,
+        promoted: Vec<Fingerprint>,
+    ) -> Result<(), Error> {
         let ToSave { interface, baseline } = std::mem::take(&mut *self.to_save.lock());
         let Some((path, interface)) = self.config_file.as_ref().zip(interface) else {
             return Ok(());
@@ -455,7 +460,7 @@ impl Privileged for Local {
         {
             live.interface.addresses = addresses;
         }
-        let saved = save(path, &live, baseline.as_ref());
+        let saved = save(path, &live, baseline.as_ref(), &promoted.into_iter().collect());
         saved.map_err(|error| Error::Save(path.clone(), io::Error::other(error)))
     }
 

@@ -16,7 +16,7 @@ mod tests;
 use std::io;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 
-use pqwg_core::PrivateKey;
+use pqwg_core::{Fingerprint, PrivateKey};
 use serde::{Deserialize, Serialize};
 use socket2::Socket;
 
@@ -94,8 +94,14 @@ pub(crate) trait Privileged: Send + Sync {
 
     fn pre_down(&self);
 
-    /// `SaveConfig`, with the classical key and the peers that run.
-    fn save(&self, classical_key: Option<PrivateKey>, peers: Vec<Peer>) -> Result<(), Error>;
+    /// `SaveConfig`, with the classical key, the peers that run, and those that the file still has
+    /// under the keys that they were `promoted` from.
+    fn save(
+        &self,
+        classical_key: Option<PrivateKey>,
+        peers: Vec<Peer>,
+        promoted: Vec<Fingerprint>,
+    ) -> Result<(), Error>;
 
     /// Restores the host, once the caller has closed the link. A broken tunnel keeps its kill switch.
     fn close(&self, is_broken: bool) -> Result<(), Error>;

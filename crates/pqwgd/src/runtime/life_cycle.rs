@@ -209,6 +209,7 @@ impl Runtime {
             let (own_key, next_key, next_own_key, invitation) = Default::default();
             Peer { endpoint, own_key, next_key, next_own_key, invitation, ..peer.clone() }
         };
-        options.privileged.save(control.classical_key(), control.peers().map(as_it_runs).collect())
+        let peers = control.peers().map(as_it_runs).collect();
+        options.privileged.save(control.classical_key(), peers, control.promotions().old_keys())
     }
 }

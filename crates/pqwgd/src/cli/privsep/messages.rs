@@ -67,8 +67,8 @@ pub enum ParentCall {
     StoreState(Text<State>),
     StoreKeys(KeyEdits),
     PreDown,
-    /// The classical private key, and the peers.
-    Save(Option<Secret>, Vec<Peer>),
+    /// The classical private key, the peers, and the old keys of those that were promoted.
+    Save(Option<Secret>, Vec<Peer>, Vec<Text<Fingerprint>>),
     /// The key of a peer whose `PublicKeyFile` is read on demand.
     PublicKey(Text<Fingerprint>),
     Report(Report),
@@ -396,7 +396,7 @@ pub fn read_call(body: &[u8]) -> io::Result<()> {
     let call = frame::decode(body)?;
     frame::decode::<ParentCall>(&frame::encode(&call)?[4..]).expect("what decodes also encodes");
     match call {
-        ParentCall::Save(_, peers) => check_saved(peers).map(drop),
+        ParentCall::Save(_, peers, _) => check_saved(peers).map(drop),
         ParentCall::StoreKeys(edits) => edits.into_edits().map(drop),
         _ => Ok(()),
     }
@@ -423,13 +423,22 @@ mod tests {
 
     fn save(peer: &config::Peer, with_key: bool) -> Vec<u8> {
         let peer = Peer::of(peer, if with_key { |_| true } else { |_| false });
-        frame::encode(&ParentCall::Save(None, vec![peer])).unwrap()[4..].to_vec()
+        frame::encode(&ParentCall::Save(None, vec![peer], vec![])).unwrap()[4..].to_vec()
+    }
+
+    #[test]
+    fn the_fuzzers_seeds_are_calls() {
+        let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../fuzz/seeds/parent_call");
+        let seed = |name| frame::decode(&std::fs::read(format!("{folder}/{name}")).unwrap());
+        assert!(matches!(seed("apply"), Ok(ParentCall::Apply(_))));
+        assert!(matches!(seed("state"), Ok(ParentCall::StoreState(_))));
+        assert!(matches!(seed("save"), Ok(ParentCall::Save(..))));
     }
 
     #[test]
     fn a_peer_crosses_unchanged_unless_a_file_could_not_hold_it() {
         let mut classical = peer(Suite::WireGuard);
-        let Ok(ParentCall::Save(_, peers)) = frame::decode(&save(&classical, true)) else {
+        let Ok(ParentCall::Save(_, peers, _)) = frame::decode(&save(&classical, true)) else {
             panic!()
         };
         assert_eq!(check_saved(peers).unwrap(), [classical.clone()]);

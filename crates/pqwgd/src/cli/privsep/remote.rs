@@ -211,9 +211,15 @@ impl Privileged for Remote {
         let _ = self.call::<()>(ParentCall::PreDown);
     }
 
-    fn save(&self, key: Option<PrivateKey>, peers: Vec<config::Peer>) -> Result<(), Error> {
+    fn save(
+        &self,
+        key: Option<PrivateKey>,
+        peers: Vec<config::Peer>,
+        promoted: Vec<Fingerprint>,
+    ) -> Result<(), Error> {
         let peers = peers.iter().map(|peer| Peer::of(peer, |key| !key.suite().is_post_quantum()));
-        self.call(ParentCall::Save(key.map(|key| Secret::new(key.expose_bytes())), peers.collect()))
+        let key = key.map(|key| Secret::new(key.expose_bytes()));
+        self.call(ParentCall::Save(key, peers.collect(), to_texts(promoted)))
     }
 
     /// The parent does this once we have exited, and judges for itself whether we broke.

@@ -254,10 +254,10 @@ impl Server {
                 }
                 reply(child, Ok(()))
             }
-            ParentCall::Save(key, peers) => {
+            ParentCall::Save(key, peers, promoted) => {
                 self.advance(&[Stopping], Some(Saved))?;
                 let key = key.map(|key| PrivateKey::from_ref(Suite::WireGuard, key.bytes()));
-                reply(child, local.save(key, check_saved(peers)?))
+                reply(child, local.save(key, check_saved(peers)?, from_texts(promoted)))
             }
             ParentCall::PublicKey(Text(peer)) => {
                 let keys = self.keys.lock();
@@ -368,7 +368,7 @@ mod tests {
             ParentCall::PostUp,
             ParentCall::PreDown,
             ParentCall::Apply(vec![]),
-            ParentCall::Save(None, vec![]),
+            ParentCall::Save(None, vec![], vec![]),
         ] {
             assert!(violation(&encoded(call)).unwrap().contains("out of turn"));
         }

@@ -29,7 +29,7 @@ fn saved(files: &[(&str, &str)], meanwhile: &str, change: impl FnOnce(&mut Confi
     let baseline = live.clone();
     fs::write(&path, fill(meanwhile)).unwrap();
     change(&mut live);
-    save(&path, &live, Some(&baseline)).unwrap();
+    save(&path, &live, Some(&baseline), &HashSet::new()).unwrap();
     assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o640);
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), files.len());
     files.iter().map(|(name, _)| fs::read_to_string(folder.path().join(name)).unwrap()).collect()
@@ -187,7 +187,14 @@ fn a_file_that_was_broken_meanwhile_is_left_alone() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("wg0.conf");
     fs::write(&path, "[Interface]\nListenPort = half an edit").unwrap();
-    let error = save(&path, &Config::default(), None).unwrap_err().to_string();
+    let error = save(&path, &Config::default(), None, &HashSet::new()).unwrap_err().to_string();
     assert!(error.contains("wg0.conf:2: ListenPort"), "{error}");
     assert_eq!(fs::read_to_string(&path).unwrap(), "[Interface]\nListenPort = half an edit");
+}
+
+#[test]
+fn a_peer_that_wg_replaced_by_its_next_key_is_not_taken_for_promoted() {
+    let file = "[Interface]\nPrivateKey = <1>\n\n[Peer]\nPublicKey = <2>\nNextPublicKey = <3>\n";
+    let files = saved(&[("wg0.conf", file)], file, |live| live.peers = vec![peer(3)]);
+    assert_eq!(files, [fill("[Interface]\nPrivateKey = <1>\n\n[Peer]\nPublicKey = <3>\n")]);
 }
