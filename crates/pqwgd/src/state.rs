@@ -61,6 +61,10 @@ impl Promotions {
         self.0.extend(next.map(|next| (peer.key.fingerprint(), next)));
     }
 
+    pub fn next_key(&self, old: Fingerprint) -> Option<Fingerprint> {
+        Some(self.0.get(&old)?.0)
+    }
+
     pub fn old_keys(&self) -> Vec<Fingerprint> {
         self.0.keys().copied().collect()
     }

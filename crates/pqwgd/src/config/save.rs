@@ -30,8 +30,16 @@ pub(crate) fn save(
     let mut editor = FileEditor::open(path)?;
     let saved = &editor.config().clone();
     let base = baseline.unwrap_or(saved);
-    let base_peers = by_key(base);
-    let live = &under_their_old_keys(live, base, promoted);
+    let mut base_peers = by_key(base);
+    let mut by_next_key = promoted_by_next_key(base, promoted);
+    // The owner may have made the next key the key since.
+    for key in saved.peers.iter().map(|peer| peer.key.fingerprint()) {
+        if let Some(old) = by_next_key.remove(&key) {
+            base_peers.remove(&old.key.fingerprint());
+            base_peers.insert(key, old);
+        }
+    }
+    let live = &under_their_old_keys(live, &by_next_key);
     let is_new = |peer: &Peer| !base_peers.contains_key(&peer.key.fingerprint());
 
     for &suite in Suite::ALL.iter() {
@@ -69,14 +77,20 @@ pub(crate) fn save(
     editor.commit()
 }
 
+fn promoted_by_next_key<'a>(
+    base: &'a Config,
+    promoted: &HashSet<Fingerprint>,
+) -> HashMap<Fingerprint, &'a Peer> {
+    let peers = base.peers.iter().filter(|peer| promoted.contains(&peer.key.fingerprint()));
+    peers.filter_map(|peer| Some((peer.next_key.as_ref()?.fingerprint(), peer))).collect()
+}
+
 /// A peer that was promoted while `KeyUpdates` was off is still in the file under its old key.
-fn under_their_old_keys(live: &Config, base: &Config, promoted: &HashSet<Fingerprint>) -> Config {
-    let promoted = base.peers.iter().filter(|it| promoted.contains(&it.key.fingerprint()));
-    let old_keys = promoted.filter_map(|it| Some((it.next_key.as_ref()?.fingerprint(), &it.key)));
-    let (old_keys, mut live): (HashMap<_, _>, _) = (old_keys.collect(), live.clone());
+fn under_their_old_keys(live: &Config, by_next_key: &HashMap<Fingerprint, &Peer>) -> Config {
+    let mut live = live.clone();
     for peer in &mut live.peers {
-        if let Some(&old) = old_keys.get(&peer.key.fingerprint()) {
-            peer.key = old.clone();
+        if let Some(old) = by_next_key.get(&peer.key.fingerprint()) {
+            peer.key = old.key.clone();
         }
     }
     live

@@ -54,6 +54,11 @@ impl Control {
             .is_some_and(|key| self.configured.get(peer).is_some_and(|it| it.preshared_key != *key))
     }
 
+    /// The peer that the configuration has under this `old` key, and that runs under its next.
+    pub(super) fn promoted_from(&self, old: Fingerprint) -> Option<Fingerprint> {
+        self.promotions.next_key(old).filter(|&next| self.knows(next) && !self.knows(old))
+    }
+
     pub(super) fn apply_promotion(&self, peer: &mut Peer, plan: &mut Plan) {
         if let Some(promoted) = self.promotions.apply(peer) {
             plan.promotions.insert(peer);

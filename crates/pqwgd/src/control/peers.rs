@@ -85,7 +85,7 @@ impl Control {
     }
 
     /// Whether it runs, or is configured and `wg` has removed it.
-    fn knows(&self, peer: Fingerprint) -> bool {
+    pub(super) fn knows(&self, peer: Fingerprint) -> bool {
         self.peer(peer).or(self.configured.get(peer)).is_some()
     }
 
@@ -120,14 +120,17 @@ impl Control {
         Ok(())
     }
 
-    /// As in a file, no two peers share a key, be it a next one or a guest's. Those that a
+    /// As in a file, no two peers share a key, be it a next, an old or a guest's one. Those that a
     /// peer has now don't count if it `gives_them_up`.
     pub(super) fn check_keys(
         &self,
         peers: &[Peer],
         gives_them_up: impl Fn(Fingerprint) -> bool,
     ) -> Result<(), config::Error> {
-        let holders = |key| self.overlay.holders(key).chain(self.configured.holders(key));
+        let holders = |key| {
+            let tables = self.overlay.holders(key).chain(self.configured.holders(key));
+            tables.chain(self.promoted_from(key))
+        };
         let with_running = peers.iter().find_map(|peer| {
             let other =
                 validate::names_of(peer).flat_map(holders).find(|&it| !gives_them_up(it))?;

@@ -137,10 +137,21 @@ impl Drafts<'_> {
         }
     }
 
-    fn edit(&mut self, fingerprint: Fingerprint, edit: PeerSet) -> Result<(), Error> {
+    fn is_removed(&self, peer: Fingerprint) -> bool {
+        self.peers.get(&peer).map_or(self.control.peer(peer).is_none(), Option::is_none)
+    }
+
+    fn edit(&mut self, named: Fingerprint, edit: PeerSet) -> Result<(), Error> {
+        // Hooks and scripts know a peer by the key that is in the file.
+        let fingerprint = self.control.promoted_from(named).unwrap_or(named);
         if edit.remove {
             self.put(fingerprint, None);
             return Ok(());
+        }
+        if fingerprint != named && !edit.update_only && self.is_removed(fingerprint) {
+            let cause = "its next key has replaced this one; to go back, take NextPublicKey out of \
+                         the file and reload";
+            return Err(validate::about_peer(config::Error::new(cause), named).into());
         }
         let existing = match self.peers.get_mut(&fingerprint) {
             Some(draft) => draft.take(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use pqwgd::config::Peer;
 use pqwgd::{Error, Fingerprint, PeerChanges, Prefix, Tunnel};
 
-use crate::node::{Identity, Node, connected, plain_hub};
+use crate::node::{Identity, Node, connected, plain_hub, until};
 
 fn prefix(text: &str) -> Prefix {
     text.parse().unwrap()
@@ -106,6 +106,23 @@ async fn no_two_peers_share_a_key_or_a_next_key() {
     hub.tunnel.change_peers(handed_on).await.unwrap();
     hub.tunnel.remove_peer(new.fingerprint()).await.unwrap();
     hub.tunnel.add_peer(next.peer()).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_promoted_peer_keeps_its_old_key_from_others_until_it_is_removed() {
+    let [hub, old, next] = [1, 2, 2].map(Identity::new);
+    let mut moving = old.peer();
+    moving.next_key = Some(next.key.public_key().into());
+    let hub = hub.start(hub.builder([moving])).await;
+    let client = next.dial(&hub).await;
+    client.reaches(&hub).await;
+    until("the promotion", async || hub.tunnel.peer(next.fingerprint()).await.is_ok()).await;
+
+    let error = hub.tunnel.set_peer(old.peer()).await.unwrap_err().to_string();
+    assert!(error.contains("it shares a key with peer"), "{error}");
+    let back = PeerChanges::new().remove_peer(next.fingerprint()).add_peer(old.peer());
+    hub.tunnel.change_peers(back).await.unwrap();
+    old.dial(&hub).await.reaches(&hub).await;
 }
 
 #[tokio::test]

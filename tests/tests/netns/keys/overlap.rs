@@ -63,6 +63,41 @@ fn a_promotion_outlasts_the_tool_writing_its_file_again_and_a_restart() {
 
 #[test]
 #[ignore = "needs root"]
+fn wg_and_the_saved_file_know_a_promoted_peer_by_both_keys() {
+    for is_edited_meanwhile in [false, true] {
+        let pair = Pair::new("wireguard");
+        let (old, next) = (&pair.b_keys.public, Keys::generate("wireguard"));
+        let file =
+            || pair.a_conf().set_interface("SaveConfig", "true").set("Expires", "2999-01-01");
+        let hub = pair.a.start_pqwgd("wg0", file().set("NextPublicKey", &next.public));
+        let client_file = pair.b_conf().set_interface("PrivateKey", &next.private);
+        let _client = pair.b.start_wireguard_go("wg0", client_file);
+        pair.b.wait_for_ping("10.0.0.1");
+        wait_until("it is promoted", || pair.a.run("wg show wg0 peers").trim() == next.public);
+
+        pair.a.run(&format!("wg set wg0 peer {old} persistent-keepalive 9"));
+        assert_eq!(
+            pair.a.run("wg show wg0 persistent-keepalive").trim(),
+            format!("{}\t9", next.public)
+        );
+        let back = format!("wg set wg0 peer {} remove peer {old}", next.public);
+        assert!(!pair.a.try_run(&back).success());
+        hub.wait_for_log("its next key has replaced this one");
+
+        if is_edited_meanwhile {
+            pair.a.write_conf("wg0", file().to_string().replace(old, &next.public));
+        }
+        assert!(hub.stop().success());
+        let saved = pair.a.read("wg0.conf");
+        assert_eq!(saved.contains(old), !is_edited_meanwhile);
+        for kept in ["[Peer]", &next.public, "Expires", "AllowedIPs", "PersistentKeepalive = 9"] {
+            assert_eq!(saved.matches(kept).count(), 1, "{kept} in {saved}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
 fn making_the_next_key_the_key_keeps_the_peer_and_its_counters() {
     let pair = Pair::new("wireguard");
     let next = Keys::generate("wireguard");
