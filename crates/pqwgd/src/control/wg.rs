@@ -65,6 +65,7 @@ struct Drafts<'a> {
     control: &'a Control,
     in_use: &'a dyn Fn(Fingerprint) -> Option<SocketAddr>,
     replace: bool,
+    is_whole_file: bool,
     /// Each with the address that it was given; `None` if it was removed.
     peers: HashMap<Fingerprint, Option<(Peer, Option<SocketAddr>)>>,
     order: Vec<Fingerprint>,
@@ -79,6 +80,7 @@ impl Control {
         in_use: &dyn Fn(Fingerprint) -> Option<SocketAddr>,
     ) -> Result<Plan, Error> {
         let mut plan = self.empty_plan();
+        let (replace, is_whole_file) = (set.replace_peers, set.is_whole_file());
         if let Some(key) = set.private_key {
             // `wg` reads a key back clamped, and may hand it in again.
             let configured = self.interface.private_key(Suite::WireGuard);
@@ -88,7 +90,7 @@ impl Control {
         }
         let (peers, order, claims) = Default::default();
         let mut drafts =
-            Drafts { control: self, in_use, replace: set.replace_peers, peers, order, claims };
+            Drafts { control: self, in_use, replace, is_whole_file, peers, order, claims };
 
         // As in WireGuard, a peer with our own key is dropped without a word.
         let interface = keys_in_use(&self.interface, &plan.overlay_key);
@@ -142,13 +144,15 @@ impl Drafts<'_> {
     }
 
     fn edit(&mut self, named: Fingerprint, edit: PeerSet) -> Result<(), Error> {
-        // Hooks and scripts know a peer by the key that is in the file.
-        let fingerprint = self.control.promoted_from(named).unwrap_or(named);
         if edit.remove {
-            self.put(fingerprint, None);
+            self.put(named, None);
             return Ok(());
         }
-        if fingerprint != named && !edit.update_only && self.is_removed(fingerprint) {
+        // Hooks and scripts know a peer by the key that is in the file.
+        let fingerprint = self.control.promoted_from(named).unwrap_or(named);
+        // `wg syncconf` first removes the key that its file lacks, and means no way back by that.
+        let goes_back = fingerprint != named && !self.is_whole_file && self.is_removed(fingerprint);
+        if goes_back && !edit.update_only {
             let cause = "its next key has replaced this one; to go back, take NextPublicKey out of \
                          the file and reload";
             return Err(validate::about_peer(config::Error::new(cause), named).into());
