@@ -144,18 +144,28 @@ impl Drafts<'_> {
     }
 
     fn edit(&mut self, named: Fingerprint, edit: PeerSet) -> Result<(), Error> {
+        // Hooks and scripts know a peer by the key that is in the file.
+        let fingerprint = self.control.promoted_from(named).unwrap_or(named);
+        let is_old_key = fingerprint != named;
         if edit.remove {
+            if is_old_key {
+                tracing::warn!(
+                    "{named} is already refused; to remove its peer, name {fingerprint}"
+                );
+            }
             self.put(named, None);
             return Ok(());
         }
-        // Hooks and scripts know a peer by the key that is in the file.
-        let fingerprint = self.control.promoted_from(named).unwrap_or(named);
-        // `wg syncconf` first removes the key that its file lacks, and means no way back by that.
-        let goes_back = fingerprint != named && !self.is_whole_file && self.is_removed(fingerprint);
-        if goes_back && !edit.update_only {
-            let cause = "its next key has replaced this one; to go back, take NextPublicKey out of \
-                         the file and reload";
-            return Err(validate::about_peer(config::Error::new(cause), named).into());
+        if is_old_key && self.is_removed(fingerprint) {
+            if self.is_whole_file {
+                // `wg syncconf` removed it only because its file lacks the new key.
+                let running = self.control.peer(fingerprint).filter(|_| !self.replace);
+                self.put(fingerprint, running.map(|peer| (peer.clone(), None)));
+            } else if !edit.update_only {
+                let cause = "its next key has replaced this one; to go back, take NextPublicKey \
+                             out of the file and reload";
+                return Err(validate::about_peer(config::Error::new(cause), named).into());
+            }
         }
         let existing = match self.peers.get_mut(&fingerprint) {
             Some(draft) => draft.take(),

@@ -76,9 +76,11 @@ fn wg_and_the_saved_file_know_a_promoted_peer_by_both_keys() {
         wait_until("it is promoted", || pair.a.run("wg show wg0 peers").trim() == next.public);
 
         pair.a.write("old.conf", pair.a.run("wg showconf wg0").replace(&next.public, old));
-        pair.a.run("wg syncconf wg0 old.conf");
         pair.a.run(&format!("wg set wg0 peer {old} persistent-keepalive 9"));
+        // As for any peer, it leaves alone what its file does not mention.
+        pair.a.run("wg syncconf wg0 old.conf");
         pair.a.run(&format!("wg set wg0 peer {old} remove"));
+        hub.wait_for_log("is already refused");
         assert_eq!(
             pair.a.run("wg show wg0 persistent-keepalive").trim(),
             format!("{}\t9", next.public)
