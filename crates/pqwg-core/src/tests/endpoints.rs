@@ -227,7 +227,9 @@ fn another_hub_that_is_set_by_hand_is_soon_called() {
             (hub.endpoint, hub.endpoints) = (Some(address), vec![vec![address.into()]]);
             hub.probing = Probing::On;
         });
-        assert!(network.time_to_reach(C) < 1.5, "{suite}, {stock:?}, {has_late_packet}");
+        // Only after a hub that answered probes is the next one probed before it is called.
+        let limit = if stock.is_empty() { 1.5 } else { 0.3 };
+        assert!(network.time_to_reach(C) < limit, "{suite}, {stock:?}, {has_late_packet}");
         network.upload_for(60.0);
         assert_eq!(network.endpoint(), address);
         assert!(network.hosts[C].received.len() >= 600, "{suite}");
